@@ -1,0 +1,45 @@
+"""Engine settings. Each field is a keyword of `Engine` and a flag of the commands that run one."""
+
+from dataclasses import dataclass, field, fields
+from typing import Any
+
+from mmserve.errors import LoadError
+
+DTYPES = ("auto", "float32", "bfloat16", "float16")
+
+
+def setting(default: Any, description: str, **rules: Any) -> Any:
+    """A field that the CLI turns into a flag. Rules: `choices`, `above` and `below` (both exclusive)."""
+    return field(default=default, metadata={"help": description, **rules})
+
+
+def check_settings(config: Any) -> None:
+    for item in fields(config):
+        value, rules = getattr(config, item.name), item.metadata
+        if value is None:
+            continue
+        if "choices" in rules and value not in rules["choices"]:
+            raise LoadError(f"{item.name} is {value!r}; choose one of {', '.join(rules['choices'])}")
+        if "above" in rules and not value > rules["above"]:
+            raise LoadError(f"{item.name} is {value}; it must be above {rules['above']}")
+        if "below" in rules and not value < rules["below"]:
+            raise LoadError(f"{item.name} is {value}; it must be below {rules['below']}")
+
+
+@dataclass(frozen=True, kw_only=True)
+class EngineConfig:
+    """Where a default is None, the checkpoint or the back end supplies it."""
+
+    device: str = setting("auto", "auto or cpu")
+    dtype: str = setting("auto", "type of the activations; auto is float32 on a CPU", choices=DTYPES)
+    max_model_len: int | None = setting(None, "most tokens in a prompt and its reply", above=1)
+    max_num_seqs: int | None = setting(None, "most requests decoded together", above=0)
+    max_num_batched_tokens: int | None = setting(None, "most prompt tokens in one prefill pass", above=0)
+    kv_cache_tokens: int | None = setting(None, "tokens that the KV cache holds, over all requests", above=0)
+    decode_share: float | None = setting(
+        None, "share of time kept for running streams while new prompts come in", above=0, below=1
+    )
+    overlap: bool | None = setting(None, "plan and deliver while the device runs; default: on accelerators")
+
+    def __post_init__(self) -> None:
+        check_settings(self)

@@ -1,0 +1,126 @@
+"""What a caller may ask for, and what comes back."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Annotated, Any, Literal, TypeVar
+
+import msgspec
+from msgspec import Meta
+
+from mmserve.errors import InvalidRequest
+
+MAX_TOP_LOGPROBS = 20
+# Below this, dividing by the temperature overflows float32 and the result is greedy anyway.
+MIN_TEMPERATURE = 1e-5
+
+FinishReason = Literal["stop", "length"]
+Int64 = Annotated[int, Meta(ge=-(2**63), le=2**63 - 1)]
+Count = Annotated[int, Meta(ge=0, le=2**31 - 1)]
+Share = Annotated[float, Meta(ge=0, le=1)]
+Penalty = Annotated[float, Meta(ge=-2, le=2)]
+StopString = Annotated[str, Meta(max_length=1024)]
+T = TypeVar("T")
+
+
+class Options(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    """One request's options, spelt as in the OpenAI and vLLM APIs."""
+
+    max_tokens: Annotated[int, Meta(ge=1)] | None = None
+    min_tokens: Count = 0
+    temperature: Annotated[float, Meta(ge=0, le=100)] = 1.0
+    top_p: Share = 1.0
+    top_k: Annotated[int, Meta(ge=-1, le=2**31 - 1)] = 0
+    min_p: Share = 0.0
+    seed: Int64 | None = None
+    repetition_penalty: Annotated[float, Meta(ge=0.01, le=100)] = 1.0
+    presence_penalty: Penalty = 0.0
+    frequency_penalty: Penalty = 0.0
+    no_repeat_ngram_size: Count = 0
+    logit_bias: dict[Count, Annotated[float, Meta(ge=-100, le=100)]] = {}
+    stop: StopString | Annotated[list[StopString], Meta(max_length=64)] = []
+    stop_token_ids: Annotated[list[Count], Meta(max_length=64)] = []
+    include_stop_str_in_output: bool = False
+    ignore_eos: bool = False
+    skip_special_tokens: bool | None = None
+    logprobs: bool = False
+    top_logprobs: Annotated[int, Meta(ge=0, le=MAX_TOP_LOGPROBS)] = 0
+    priority: Int64 = 0
+    add_generation_prompt: bool = True
+    mm_processor_kwargs: dict[str, Any] = {}
+
+    @property
+    def is_greedy(self) -> bool:
+        return self.temperature < MIN_TEMPERATURE or self.top_k == 1
+
+    @property
+    def adjusts_logits(self) -> bool:
+        penalties = self.repetition_penalty != 1 or self.presence_penalty or self.frequency_penalty
+        return bool(penalties or self.logit_bias)
+
+    @property
+    def stop_strings(self) -> list[str]:
+        return [text for text in ([self.stop] if isinstance(self.stop, str) else self.stop) if text]
+
+
+def parse_as(kind: type[T], values: Any, field: str | None = None) -> T:
+    """Validate plain values, turning a failure into an error that names the field."""
+    try:
+        # Lax, because JSON keys and some clients' numbers arrive as strings.
+        return msgspec.convert(values, kind, strict=False)
+    except msgspec.ValidationError as error:
+        reason, _, place = str(error).partition(" - at ")
+        found = re.search(r"\$\.([\w.]+)", place)
+        param = ".".join(part for part in (field, found and found[1]) if part) or None
+        raise InvalidRequest(f"{param or 'request'}: {reason}", param) from None
+
+
+def parse_options(values: Mapping[str, Any], defaults: Mapping[str, Any]) -> Options:
+    """None stands for an absent option."""
+    given = {name: value for name, value in values.items() if value is not None}
+    options = parse_as(Options, {**defaults, **given})
+    if options.max_tokens is not None and options.min_tokens > options.max_tokens:
+        raise InvalidRequest("min_tokens is above max_tokens; lower it", "min_tokens")
+    if options.top_logprobs and not options.logprobs:
+        raise InvalidRequest("top_logprobs needs logprobs to be true", "top_logprobs")
+    return options
+
+
+@dataclass(frozen=True, slots=True)
+class Logprob:
+    """A token's log-probability before penalties and temperature, with the likeliest tokens in `top`."""
+
+    token_id: int
+    token: str
+    logprob: float
+    top: tuple["Logprob", ...] = ()
+
+
+@dataclass(frozen=True, slots=True)
+class Usage:
+    prompt_tokens: int
+    completion_tokens: int
+
+    @property
+    def total_tokens(self) -> int:
+        return self.prompt_tokens + self.completion_tokens
+
+
+@dataclass(slots=True)
+class Delta:
+    """The next piece of a reply. Only the last one has a `finish_reason` and `usage`."""
+
+    text: str
+    token_ids: list[int]
+    logprobs: list[Logprob] | None = None
+    finish_reason: FinishReason | None = None
+    usage: Usage | None = None
+
+
+@dataclass(slots=True)
+class Reply:
+    text: str
+    token_ids: list[int]
+    logprobs: list[Logprob] | None
+    finish_reason: FinishReason
+    usage: Usage

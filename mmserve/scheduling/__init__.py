@@ -1,0 +1,1 @@
+"""Decides what each step computes. Ints and lists only: nothing here imports torch."""

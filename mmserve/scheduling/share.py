@@ -1,0 +1,35 @@
+"""Divides time between running streams and the intake of new requests (encoding and prefill)."""
+
+MIN_PREFILL_TOKENS = 16
+
+
+class TimeShare:
+    """Each piece of intake puts decode in credit, and no more intake starts until that is spent."""
+
+    def __init__(self, decode_share: float, prefill_seconds: float, max_prefill_tokens: int) -> None:
+        self._credit_per_second = decode_share / (1 - decode_share)
+        self._prefill_seconds = prefill_seconds
+        self._credit = 0.0
+        self.max_prefill_tokens = max_prefill_tokens
+        self.prefill_tokens = min(MIN_PREFILL_TOKENS, max_prefill_tokens)  # what fits in `prefill_seconds`
+
+    @property
+    def decode_is_due(self) -> bool:
+        return self._credit > 0
+
+    def forgive(self) -> None:
+        """Nothing is decoding, so nobody was kept waiting."""
+        self._credit = 0.0
+
+    def spent_decoding(self, seconds: float) -> None:
+        self._credit = max(0.0, self._credit - seconds)
+
+    def spent_encoding(self, seconds: float) -> None:
+        self._credit += seconds * self._credit_per_second
+
+    def spent_prefilling(self, seconds: float, num_tokens: int) -> None:
+        self._credit += seconds * self._credit_per_second
+        # A short pass that was on time is mostly fixed cost, and says nothing about what fits.
+        if num_tokens >= self.prefill_tokens or seconds > self._prefill_seconds:
+            fits = int(num_tokens * self._prefill_seconds / max(seconds, 1e-6))
+            self.prefill_tokens = min(max(fits, MIN_PREFILL_TOKENS), self.max_prefill_tokens)

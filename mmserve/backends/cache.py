@@ -1,0 +1,109 @@
+"""The paged KV cache in plain torch. A back end subclasses it to bring its own layout and kernels."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+# (layer, qkv [T, heads + 2 * kv_heads, head_dim]) -> [T, heads * head_dim]
+Attend = Callable[[int, Tensor], Tensor]
+
+
+@dataclass(frozen=True)
+class CacheShape:
+    num_layers: int
+    num_heads: int
+    num_kv_heads: int
+    head_dim: int
+
+    def bytes_per_token(self, dtype: torch.dtype) -> int:
+        return 2 * self.num_layers * self.num_kv_heads * self.head_dim * dtype.itemsize
+
+
+@dataclass
+class Batch:
+    """Where a step's T tokens, packed sequence after sequence, sit in the cache."""
+
+    slots: Tensor  # [T] int32: block * block_size + offset
+    indices: Tensor  # [T] int32: each token's index in its sequence
+    block_table: Tensor  # [B, max_blocks] int32
+    query_lengths: list[int]
+    kv_lengths: list[int]  # new tokens included; the largest possible while a graph is captured
+    is_decode: bool  # then all query lengths are equal
+
+
+def rotate_halves(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    """RoPE. x: [T, heads, D]; cos, sin: [T, 1, D / 2] float32."""
+    first, second = x.chunk(2, dim=-1)
+    return torch.cat([first * cos - second * sin, second * cos + first * sin], dim=-1).to(x.dtype)
+
+
+def masked_attention(q: Tensor, k: Tensor, v: Tensor, mask: Tensor) -> Tensor:
+    """q: [B, Q, heads, D]; k, v: [B, kv_heads, L, D]; mask: [B, Q, L]. Returns [B * Q, heads * D]."""
+    out = F.scaled_dot_product_attention(q.transpose(1, 2), k, v, mask[:, None], enable_gqa=True)
+    return out.transpose(1, 2).reshape(q.shape[0] * q.shape[1], -1)
+
+
+class KVCache:
+    def __init__(
+        self, shape: CacheShape, num_blocks: int, block_size: int, device: torch.device, dtype: torch.dtype
+    ) -> None:
+        self.shape, self.block_size = shape, block_size
+        size = (shape.num_layers, 2, num_blocks, block_size, shape.num_kv_heads, shape.head_dim)
+        # Zeros, because attention multiplies unused slots by a weight of 0, which does not cancel a NaN.
+        self._storage = torch.zeros(size, device=device, dtype=dtype)
+        self.keys, self.values = (list(half) for half in self._storage.unbind(1))
+
+    def clear(self, blocks: list[int]) -> None:
+        for block in blocks:
+            self._storage[:, :, block].zero_()
+
+    def begin(self, batch: Batch, angles: Tensor) -> Attend:
+        """Do once what all layers of a step share. angles: [T, head_dim / 2] float32.
+
+        The result rotates q and k, stores k and v, and attends.
+        """
+        heads, kv_heads = self.shape.num_heads, self.shape.num_kv_heads
+        cos, sin = angles.cos()[:, None], angles.sin()[:, None]
+        slots = batch.slots.long().clamp(min=0)
+        read = self._reader(batch)
+
+        def attend(layer: int, qkv: Tensor) -> Tensor:
+            q, k = rotate_halves(qkv[:, : heads + kv_heads], cos, sin).split([heads, kv_heads], dim=1)
+            self.keys[layer].flatten(0, 1).index_copy_(0, slots, k)
+            self.values[layer].flatten(0, 1).index_copy_(0, slots, qkv[:, heads + kv_heads :])
+            return read(layer, q)
+
+        return attend
+
+    def _reader(self, batch: Batch) -> Callable[[int, Tensor], Tensor]:
+        """Attention over a copy of each sequence's blocks: (layer, q [T, heads, D]) -> [T, heads * D]."""
+        if batch.is_decode:
+            groups = [(batch.block_table, batch.indices, max(batch.kv_lengths))]
+        else:
+            indices = batch.indices.split(batch.query_lengths)
+            groups = list(zip(batch.block_table.split(1), indices, batch.kv_lengths, strict=True))
+        tables, masks = [], []
+        for table, group_indices, length in groups:
+            num_blocks = -(-length // self.block_size)
+            tables.append(table[:, :num_blocks])
+            key_indices = torch.arange(num_blocks * self.block_size, device=table.device)
+            masks.append(key_indices <= group_indices.view(len(table), -1, 1))
+        sizes = [mask.shape[0] * mask.shape[1] for mask in masks]
+
+        def read(layer: int, q: Tensor) -> Tensor:
+            outputs = [
+                masked_attention(part.unflatten(0, mask.shape[:2]), *self._gather(layer, table), mask)
+                for part, table, mask in zip(q.split(sizes), tables, masks, strict=True)
+            ]
+            return outputs[0] if len(outputs) == 1 else torch.cat(outputs)
+
+        return read
+
+    def _gather(self, layer: int, table: Tensor) -> tuple[Tensor, Tensor]:
+        """table: [B, n]. Returns k and v as [B, kv_heads, n * block_size, D]."""
+        size = (len(table), -1, self.shape.num_kv_heads, self.shape.head_dim)
+        k, v = (half[layer].index_select(0, table.flatten()).view(size) for half in (self.keys, self.values))
+        return k.transpose(1, 2), v.transpose(1, 2)

@@ -1,0 +1,164 @@
+"""The back-end interface, implemented in plain torch. It is the oracle that the tuned back ends override."""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
+from functools import partial
+from itertools import groupby
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from mmserve.backends.cache import CacheShape, KVCache
+from mmserve.vision.kernels import Activation, Event, Layer, Norm, SliceLimits
+
+# Runs a captured function again, given this step's KV lengths.
+Replay = Callable[[list[int]], None]
+
+ACTIVATIONS: dict[Activation, Layer] = {
+    "gelu": F.gelu,
+    "gelu_tanh": partial(F.gelu, approximate="tanh"),
+}
+
+
+@dataclass(frozen=True)
+class Tuning:
+    """A device's defaults, and the sizes of its units of work."""
+
+    block_size: int
+    max_num_seqs: int
+    max_prefill_tokens: int
+    prefill_seconds: float  # aim for one pass while streams are live
+    decode_share: float
+    slices: SliceLimits
+    is_asynchronous: bool  # launches return before the work is done
+
+
+class FinishedEvent:
+    def query(self) -> bool:
+        return True
+
+    def synchronize(self) -> None:
+        pass
+
+
+class Backend:
+    name = "portable"
+    cache_type = KVCache
+    padding_slot = 0  # where padding rows write their KV
+    tuning = Tuning(
+        block_size=64,
+        max_num_seqs=16,
+        max_prefill_tokens=512,
+        prefill_seconds=0.18,
+        decode_share=0.1,
+        slices=SliceLimits(batch_patches=1024, seconds=0.14, units=1000),
+        is_asynchronous=False,
+    )
+
+    def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
+        self.device, self.dtype = device, dtype
+
+    # Layers. Each takes weights as the checkpoint holds them, and packs them as it likes.
+
+    def place(self, weight: Tensor) -> Tensor:
+        # Always a copy: a view would keep the whole checkpoint file mapped.
+        return weight.to(self.device, self.dtype, copy=True)
+
+    def embedding(self, weight: Tensor) -> Layer:
+        return partial(self.place(weight).index_select, 0)
+
+    def linear(self, weight: Tensor, bias: Tensor | None = None) -> Layer:
+        """For the decoder, which mostly multiplies a few rows and is bound by reading the weights."""
+        return partial(F.linear, weight=self.place(weight), bias=None if bias is None else self.place(bias))
+
+    def bulk_linear(
+        self, weight: Tensor, bias: Tensor | None = None, activation: Activation | None = None
+    ) -> Layer:
+        """For towers, which multiply many rows and are bound by arithmetic."""
+        linear = self.linear(weight, bias)
+        if activation is None:
+            return linear
+        activate = self.activation(activation)
+        return lambda x: activate(linear(x))
+
+    def activation(self, name: Activation) -> Layer:
+        return ACTIVATIONS[name]
+
+    def rms_norm(self, weight: Tensor, eps: float) -> Norm:
+        weight = self.place(weight)
+        return add_then(lambda x: F.rms_norm(x, weight.shape, weight, eps))
+
+    def layer_norm(self, weight: Tensor, bias: Tensor, eps: float) -> Norm:
+        weight, bias = self.place(weight), self.place(bias)
+        return add_then(lambda x: F.layer_norm(x, weight.shape, weight, bias, eps))
+
+    def swiglu(self, gate_up: Tensor) -> Tensor:
+        gate, up = gate_up.chunk(2, dim=-1)
+        return F.silu(gate) * up
+
+    def rotary_order(self, head_dim: int) -> Tensor:
+        """The order in which the cache wants a query or key head's channels."""
+        return torch.arange(head_dim)
+
+    def segment_attention(self, q: Tensor, k: Tensor, v: Tensor, lengths: list[int], scale: float) -> Tensor:
+        """Full attention within each run of `lengths`. q, k, v and the result: [T, heads, D]."""
+        outputs, start = [], 0
+        for length, run in groupby(lengths):
+            end = start + length * len(list(run))
+            q_run, k_run, v_run = (x[start:end].unflatten(0, (-1, length)).transpose(1, 2) for x in (q, k, v))
+            out = F.scaled_dot_product_attention(q_run, k_run, v_run, scale=scale)
+            outputs.append(out.transpose(1, 2).flatten(0, 1))
+            start = end
+        return outputs[0] if len(outputs) == 1 else torch.cat(outputs)
+
+    def argmax(self, x: Tensor) -> Tensor:
+        return x.argmax(-1)
+
+    def sort_descending(self, x: Tensor) -> Tensor:
+        return x.sort(dim=-1, descending=True).values
+
+    # Memory
+
+    def new_cache(self, shape: CacheShape, num_blocks: int) -> KVCache:
+        return self.cache_type(shape, num_blocks, self.tuning.block_size, self.device, self.dtype)
+
+    def cache_budget(self, run_largest_work: Callable[[], None]) -> int:
+        """Bytes that the KV cache may take. A device that sizes it from free memory calls the argument first."""
+        return 2**30
+
+    def host_buffer(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+        """Host memory that can be copied to or from the device without waiting."""
+        return torch.zeros(shape, dtype=dtype)
+
+    def upload(self, tensor: Tensor) -> Tensor:
+        return tensor.to(self.device)
+
+    # Streams and graphs
+
+    def row_buckets(self, max_rows: int) -> list[int]:
+        """Batch sizes that get a decode graph. Where nothing is captured, padding would only cost time."""
+        return list(range(1, max_rows + 1))
+
+    def capture(self, run: Callable[[], None]) -> Replay:
+        """Record `run`, which reads and writes only tensors that outlive it."""
+        return lambda kv_lengths: run()
+
+    def side_stream(self) -> AbstractContextManager[object]:
+        return nullcontext()
+
+    def record_event(self) -> Event:
+        """Marks the end of what has been launched on the current stream."""
+        return FinishedEvent()
+
+    def adopt(self, tensor: Tensor, event: Event) -> None:
+        """Make a side-stream result, complete at `event`, safe to use on the current stream."""
+
+
+def add_then(normalise: Layer) -> Norm:
+    def norm(x: Tensor, residual: Tensor | None = None) -> tuple[Tensor, Tensor]:
+        total = x if residual is None else x + residual
+        return normalise(total), total
+
+    return norm

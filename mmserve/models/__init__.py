@@ -1,0 +1,1 @@
+"""Checkpoints, the one decoder, and the list of model families."""

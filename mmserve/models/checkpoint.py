@@ -1,0 +1,76 @@
+"""A model's files, from a folder or the hub."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from huggingface_hub import snapshot_download
+from transformers import AutoTokenizer
+
+from mmserve.errors import LoadError
+
+# Subfolders of hub repositories hold exports for other runtimes, often several times the model's size.
+WANTED_FILES = ["*.json", "*.safetensors", "*.jinja", "*.txt", "*.model"]
+UNWANTED_FILES = ["onnx/*", "original/*", "runs/*", "consolidated*"]
+SAMPLING_KEYS = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
+
+
+def find_folder(model: str) -> Path:
+    folder = Path(model).expanduser()
+    if folder.is_dir():
+        return folder
+    try:
+        return Path(snapshot_download(model, allow_patterns=WANTED_FILES, ignore_patterns=UNWANTED_FILES))
+    except Exception as error:  # the hub client raises its own, its HTTP library's and the OS's
+        raise LoadError(
+            f"{model!r} is not a folder, and could not be fetched from the Hugging Face hub "
+            f"({type(error).__name__}); check the name and the network, or pass a local folder"
+        ) from error
+
+
+class Checkpoint:
+    def __init__(self, model: str) -> None:
+        self.folder = find_folder(model)
+        self.config = self.read_json("config.json")
+        if not self.config:
+            raise LoadError(f"{self.folder} has no config.json; pass a checkpoint in transformers' format")
+        self._generation = self.read_json("generation_config.json")
+
+    def read_json(self, name: str) -> dict[str, Any]:
+        """Empty if the file is absent."""
+        path = self.folder / name
+        try:
+            return dict(json.loads(path.read_text(encoding="utf-8-sig"))) if path.is_file() else {}
+        except (ValueError, TypeError) as error:
+            raise LoadError(f"{path} is not a JSON object ({error}); download it again") from None
+
+    def image_preprocessor(self) -> dict[str, Any]:
+        settings = self.read_json("processor_config.json").get("image_processor")
+        if not (settings := settings or self.read_json("preprocessor_config.json")):
+            raise LoadError(f"{self.folder} has no preprocessor_config.json; copy it from the original model")
+        return dict(settings)
+
+    def load_tokenizer(self) -> Any:
+        try:
+            tokenizer = AutoTokenizer.from_pretrained(self.folder, trust_remote_code=False)
+        except (OSError, ValueError) as error:
+            raise LoadError(f"the tokenizer in {self.folder} does not load: {error}") from error
+        # Given no files, transformers makes an empty tokenizer rather than fail.
+        if not any(
+            (self.folder / name).is_file() for name in ("tokenizer.json", "vocab.json", "tokenizer.model")
+        ):
+            raise LoadError(f"{self.folder} has no tokenizer.json; copy it from the original model")
+        # Older vision checkpoints keep the template that knows about images apart from the tokenizer's.
+        if template := self.read_json("chat_template.json").get("chat_template"):
+            tokenizer.chat_template = template
+        tokenizer.backend_tokenizer.no_truncation()
+        tokenizer.backend_tokenizer.no_padding()
+        return tokenizer
+
+    def eos_ids(self, tokenizer: Any) -> frozenset[int]:
+        declared = self._generation.get("eos_token_id", self.config.get("eos_token_id"))
+        ids = [*(declared if isinstance(declared, list) else [declared]), tokenizer.eos_token_id]
+        return frozenset(token for token in ids if token is not None)
+
+    def sampling_defaults(self) -> dict[str, Any]:
+        return {key: self._generation[key] for key in SAMPLING_KEYS if self._generation.get(key) is not None}

@@ -1,0 +1,124 @@
+"""One decoder for Llama, Qwen2 and Qwen3, which differ only in biases and in norms on q and k."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from mmserve.backends.cache import Batch, CacheShape, KVCache
+from mmserve.backends.portable import Backend
+from mmserve.errors import LoadError
+from mmserve.models.rope import Rope
+from mmserve.models.weights import Weights
+from mmserve.vision.kernels import Layer, Norm
+
+DECODER_TYPES = ("llama", "qwen2", "qwen3")
+
+
+@dataclass
+class DecoderLayer:
+    attention_norm: Norm
+    qkv: Layer
+    qk_norms: tuple[Norm, Norm] | None
+    out: Layer
+    mlp_norm: Norm
+    gate_up: Layer
+    down: Layer
+
+
+def check_supported(config: Any) -> None:
+    if config.model_type not in DECODER_TYPES:
+        raise LoadError(
+            f"decoder {config.model_type!r} is not supported; these are: {', '.join(DECODER_TYPES)}"
+        )
+    if config.hidden_act != "silu":
+        raise LoadError(f"decoder activation {config.hidden_act!r} is not supported; only silu is")
+    if "sliding_attention" in (getattr(config, "layer_types", None) or ()):
+        raise LoadError("sliding-window attention is not supported; only full attention is")
+
+
+class Decoder:
+    def __init__(self, config: Any, body: Weights, head: Weights, is_tied: bool, backend: Backend) -> None:
+        """`config` is transformers' text config; `body` holds `layers.*` and `head` holds `weight`."""
+        check_supported(config)
+        self.width: int = config.hidden_size
+        self.vocab_size: int = config.vocab_size
+        self.max_positions: int = config.max_position_embeddings
+        head_dim = getattr(config, "head_dim", None) or self.width // config.num_attention_heads
+        self.cache_shape = CacheShape(
+            config.num_hidden_layers, config.num_attention_heads, config.num_key_value_heads, head_dim
+        )
+        self._backend = backend
+        self._rope = Rope(config.rope_parameters, head_dim, backend)
+        table = body.take("embed_tokens.weight", self.vocab_size, self.width)
+        self.embed = backend.embedding(table)
+        # As in transformers, a stored head wins over the flag.
+        stored_head = head.has("weight") or not is_tied
+        self.head = backend.linear(head.take("weight", self.vocab_size, self.width) if stored_head else table)
+        self._layers = [
+            self._load_layer(config, body.under(f"layers.{index}."))
+            for index in range(config.num_hidden_layers)
+        ]
+        self._norm = backend.rms_norm(body.take("norm.weight", self.width), config.rms_norm_eps)
+
+    def __call__(self, x: Tensor, positions: Tensor, batch: Batch, cache: KVCache) -> Tensor:
+        """x: [T, width] embeddings; positions: [3, T]. Returns [T, width], ready for `head`."""
+        shape, swiglu = self.cache_shape, self._backend.swiglu
+        attend = cache.begin(batch, self._rope.angles(positions))
+        qkv_size = (len(x), -1, shape.head_dim)
+        residual = None
+        for index, layer in enumerate(self._layers):
+            x, residual = layer.attention_norm(x, residual)
+            qkv = layer.qkv(x).view(qkv_size)
+            if layer.qk_norms:
+                q, k, v = qkv.split([shape.num_heads, shape.num_kv_heads, shape.num_kv_heads], dim=1)
+                qkv = torch.cat([layer.qk_norms[0](q)[0], layer.qk_norms[1](k)[0], v], dim=1)
+            x, residual = layer.mlp_norm(layer.out(attend(index, qkv)), residual)
+            x = layer.down(swiglu(layer.gate_up(x)))
+        return self._norm(x, residual)[0]
+
+    def _load_layer(self, config: Any, weights: Weights) -> DecoderLayer:
+        backend, shape, width, eps = self._backend, self.cache_shape, self.width, config.rms_norm_eps
+        out_bias, mlp_bias = getattr(config, "attention_bias", False), getattr(config, "mlp_bias", False)
+        qkv_bias = out_bias or config.model_type == "qwen2"
+        order = backend.rotary_order(shape.head_dim)
+
+        def projection(name: str, heads: int, rotary: bool) -> list[Tensor | None]:
+            parts = weights.take_linear(f"self_attn.{name}_proj", heads * shape.head_dim, width, qkv_bias)
+            if not rotary:
+                return list(parts)
+            return [
+                None if part is None else part.unflatten(0, (heads, -1))[:, order].flatten(0, 1)
+                for part in parts
+            ]
+
+        def fuse(*linears: Any) -> Layer:
+            matrices, biases = zip(*linears, strict=True)
+            return backend.linear(torch.cat(matrices), None if biases[0] is None else torch.cat(biases))
+
+        def head_norm(name: str) -> Norm:
+            return backend.rms_norm(weights.take(f"self_attn.{name}_norm.weight", shape.head_dim)[order], eps)
+
+        weights.skip("self_attn.rotary_emb.")  # old checkpoints store the frequencies
+        mlp_width = config.intermediate_size
+        return DecoderLayer(
+            attention_norm=backend.rms_norm(weights.take("input_layernorm.weight", width), eps),
+            qkv=fuse(
+                projection("q", shape.num_heads, rotary=True),
+                projection("k", shape.num_kv_heads, rotary=True),
+                projection("v", shape.num_kv_heads, rotary=False),
+            ),
+            qk_norms=(head_norm("q"), head_norm("k")) if config.model_type == "qwen3" else None,
+            out=fuse(
+                weights.take_linear("self_attn.o_proj", width, shape.num_heads * shape.head_dim, out_bias)
+            ),
+            mlp_norm=backend.rms_norm(weights.take("post_attention_layernorm.weight", width), eps),
+            gate_up=fuse(
+                *(
+                    weights.take_linear(f"mlp.{name}_proj", mlp_width, width, mlp_bias)
+                    for name in ("gate", "up")
+                )
+            ),
+            down=fuse(weights.take_linear("mlp.down_proj", width, mlp_width, mlp_bias)),
+        )

@@ -1,0 +1,1 @@
+"""Images to embeddings. Imports nothing else from mmserve; kernels come through `kernels.Kernels`."""

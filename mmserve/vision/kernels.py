@@ -1,0 +1,57 @@
+"""What this package needs from a device and from a checkpoint."""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from typing import Literal, Protocol
+
+import torch
+from torch import Tensor
+
+Layer = Callable[[Tensor], Tensor]
+Activation = Literal["gelu", "gelu_tanh"]
+
+
+class Norm(Protocol):
+    def __call__(self, x: Tensor, residual: Tensor | None = None) -> tuple[Tensor, Tensor]:
+        """Returns (norm(x + residual), x + residual). Given a residual, it may overwrite x."""
+
+
+class Event(Protocol):
+    def query(self) -> bool: ...
+    def synchronize(self) -> None: ...
+
+
+@dataclass(frozen=True)
+class SliceLimits:
+    """A slice of encoding ends at whichever limit it meets first."""
+
+    batch_patches: int  # tiles are packed up to this; a larger tile goes alone
+    seconds: float  # of host time
+    units: int  # half-layers
+
+
+class Kernels(Protocol):
+    device: torch.device
+    dtype: torch.dtype
+
+    def place(self, weight: Tensor) -> Tensor: ...
+    def upload(self, tensor: Tensor) -> Tensor: ...
+    def bulk_linear(
+        self, weight: Tensor, bias: Tensor | None = None, activation: Activation | None = None
+    ) -> Layer: ...
+    def layer_norm(self, weight: Tensor, bias: Tensor, eps: float) -> Norm: ...
+    def segment_attention(
+        self, q: Tensor, k: Tensor, v: Tensor, lengths: list[int], scale: float
+    ) -> Tensor: ...
+    def side_stream(self) -> AbstractContextManager[object]: ...
+    def record_event(self) -> Event: ...
+    def adopt(self, tensor: Tensor, event: Event) -> None: ...
+
+
+class Weights(Protocol):
+    def under(self, prefix: str) -> "Weights": ...
+    def take(self, name: str, *shape: int) -> Tensor: ...
+    def take_linear(
+        self, name: str, outputs: int, inputs: int, bias: bool = True
+    ) -> tuple[Tensor, Tensor | None]: ...

@@ -1,0 +1,60 @@
+"""What a model family supplies in order to turn an image into embeddings."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Generator, Mapping
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+from PIL.Image import Image
+from torch import Tensor
+
+T = TypeVar("T")
+# Work that yields wherever it may be paused, and returns its result.
+Resumable = Generator[None, None, T]
+
+
+@dataclass(eq=False)
+class Tile:
+    """A piece of an image that is encoded without regard to any other."""
+
+    patches: NDArray[np.uint8]  # [num_patches, patch * patch * 3], each as (y, x, channel)
+    grid: tuple[int, int]  # in patches: (rows, columns)
+
+
+@dataclass
+class PreparedImage:
+    tiles: list[Tile]
+    # What stands for the image in the prompt: text, and counts of embeddings.
+    layout: list[str | int]
+
+
+class Tower(ABC):
+    placeholder: str  # what the chat template writes for an image, and the token under each embedding
+
+    @abstractmethod
+    def prepare(self, image: Image, overrides: Mapping[str, Any]) -> PreparedImage:
+        """Resize and cut an RGB image. Runs in the pool. Raises `OptionError` for bad `overrides`."""
+
+    @abstractmethod
+    def encode(self, patches: Tensor, grids: list[tuple[int, int]]) -> Resumable[list[Tensor]]:
+        """patches: the tiles' uint8 patches, packed. Returns [tokens, decoder width] for each tile."""
+
+
+class OptionError(ValueError):
+    """A per-request preprocessing option is unknown or out of range."""
+
+
+def cut_into_tiles(image: Image, tile_size: int, patch_size: int) -> list[Tile]:
+    """Square tiles in reading order, from an image whose sides are multiples of `tile_size`."""
+    side = tile_size // patch_size
+    pixels = np.asarray(image).reshape(image.height // tile_size, tile_size, -1, tile_size * 3)
+    tiles = []
+    for row in pixels:
+        for column in range(row.shape[1]):
+            # Pixels beyond the last whole patch are unused, as in a strided convolution.
+            tile = row[: side * patch_size, column, : side * patch_size * 3]
+            patches = tile.reshape(side, patch_size, side, -1).swapaxes(1, 2).reshape(side * side, -1)
+            tiles.append(Tile(patches, (side, side)))
+    return tiles

@@ -1,0 +1,115 @@
+"""Idefics3 (granite-docling, SmolVLM): square SigLIP tiles and an overview, shrunk by a pixel shuffle."""
+
+import math
+from collections.abc import Mapping
+from typing import Annotated, Any
+
+import msgspec
+from PIL.Image import Image, Resampling
+from torch import Tensor
+
+from mmserve.vision.kernels import Kernels, Weights
+from mmserve.vision.tower import OptionError, PreparedImage, Resumable, Tower, cut_into_tiles
+from mmserve.vision.vit import PatchEmbedding, Vit, VitShape, load_layer_norm, load_siglip_layer
+
+BOUNDARY = "<fake_token_around_image>"
+OVERVIEW = "<global-img>"
+
+
+class Size(msgspec.Struct, forbid_unknown_fields=True):
+    longest_edge: Annotated[int, msgspec.Meta(ge=1, le=4096)]
+
+
+class Settings(msgspec.Struct, forbid_unknown_fields=True):
+    """The part of the preprocessor's config that a request may override."""
+
+    size: Size
+    do_resize: bool = True
+    do_image_splitting: bool = True
+
+
+def scale_long_side(width: int, height: int, target: int) -> tuple[int, int]:
+    """The short side is rounded down and then up to even, in the reference's own float arithmetic."""
+    ratio = width / height
+    short = int(target / ratio) if width >= height else int(target * ratio)
+    short = max(short + short % 2, 1)
+    return (target, short) if width >= height else (short, target)
+
+
+def count_tiles(width: int, height: int, tile_size: int) -> tuple[int, int]:
+    """(columns, rows): the long side is rounded up to whole tiles, and the short one follows it."""
+    ratio = width / height
+    long = math.ceil(max(width, height) / tile_size)
+    short_pixels = int(long * tile_size / ratio) if width >= height else int(long * tile_size * ratio)
+    short = max(math.ceil(short_pixels / tile_size), 1)
+    return (long, short) if width >= height else (short, long)
+
+
+class Idefics3Tower(Tower):
+    placeholder = "<image>"
+
+    def __init__(
+        self, config: Any, preprocessor: Mapping[str, Any], weights: Weights, kernels: Kernels
+    ) -> None:
+        vision = config.vision_config
+        self._defaults = {
+            name: preprocessor[name] for name in Settings.__struct_fields__ if name in preprocessor
+        }
+        self._resample = Resampling(preprocessor.get("resample", Resampling.LANCZOS))
+        self._tile_size, self._patch_size = vision.image_size, vision.patch_size
+        self._side, self._shuffle = vision.image_size // vision.patch_size, config.scale_factor
+        shape = VitShape(
+            vision.hidden_size,
+            vision.intermediate_size,
+            vision.num_attention_heads,
+            vision.layer_norm_eps,
+            vision.hidden_act,
+        )
+        width, vit = shape.width, weights.under("model.vision_model.")
+        self._embed = PatchEmbedding(
+            kernels,
+            vit.take("embeddings.patch_embedding.weight", width, 3, self._patch_size, self._patch_size),
+            vit.take("embeddings.patch_embedding.bias", width),
+            preprocessor["image_mean"],
+            preprocessor["image_std"],
+        )
+        self._positions = kernels.place(
+            vit.take("embeddings.position_embedding.weight", self._side**2, width)
+        )
+        layers = [vit.under(f"encoder.layers.{index}.") for index in range(vision.num_hidden_layers)]
+        self._vit = Vit(kernels, shape, [load_siglip_layer(kernels, layer, shape) for layer in layers])
+        self._norm = load_layer_norm(kernels, vit, "post_layernorm", width, shape.eps)
+        projection = "model.connector.modality_projection.proj.weight"
+        self._project = kernels.bulk_linear(
+            weights.take(projection, config.text_config.hidden_size, width * self._shuffle**2)
+        )
+
+    def prepare(self, image: Image, overrides: Mapping[str, Any]) -> PreparedImage:
+        try:
+            settings = msgspec.convert({**self._defaults, **overrides}, Settings)
+        except msgspec.ValidationError as error:
+            raise OptionError(f"{error}; this model takes {', '.join(Settings.__struct_fields__)}") from None
+        size, tokens = self._tile_size, (self._side // self._shuffle) ** 2
+        # The reference resamples at every one of these steps; merging them would change the pixels.
+        if settings.do_resize:
+            image = image.resize(scale_long_side(*image.size, settings.size.longest_edge), self._resample)
+        prepared = PreparedImage([], [])
+        columns, rows = count_tiles(*image.size, size) if settings.do_image_splitting else (1, 1)
+        if columns * rows > 1:
+            image = image.resize((columns * size, rows * size), self._resample)
+            prepared.tiles += cut_into_tiles(image, size, self._patch_size)
+            for row in range(1, rows + 1):
+                for column in range(1, columns + 1):
+                    prepared.layout += [f"{BOUNDARY}<row_{row}_col_{column}>", tokens]
+                prepared.layout.append("\n")
+            prepared.layout.append("\n")
+        prepared.tiles += cut_into_tiles(image.resize((size, size), self._resample), size, self._patch_size)
+        prepared.layout += [BOUNDARY + OVERVIEW, tokens, BOUNDARY]
+        return prepared
+
+    def encode(self, patches: Tensor, grids: list[tuple[int, int]]) -> Resumable[list[Tensor]]:
+        num_tiles, side, shuffle = len(grids), self._side // self._shuffle, self._shuffle
+        x = self._embed(patches).unflatten(0, (num_tiles, -1)) + self._positions  # [tiles, patches, width]
+        x = yield from self._vit.run(x.flatten(0, 1), [self._side**2] * num_tiles)
+        x = self._norm(x)[0].view(num_tiles * side, shuffle, side, -1).transpose(1, 2)
+        return list(self._project(x.reshape(num_tiles * side * side, -1)).chunk(num_tiles))

@@ -1,0 +1,3 @@
+from mmserve.cli import main
+
+raise SystemExit(main())

@@ -1,0 +1,61 @@
+"""Bounds the work in the thread pool and the pixels that wait for the device."""
+
+import asyncio
+import heapq
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import TypeVar
+
+T = TypeVar("T")
+
+
+class Admission:
+    """Runs preprocessing by rank, and pauses it while too many prepared pixels are waiting."""
+
+    def __init__(self, num_threads: int, max_pixel_bytes: int) -> None:
+        self._pool = ThreadPoolExecutor(num_threads, thread_name_prefix="mmserve-pool")
+        self._idle_threads, self._free_bytes = num_threads, max_pixel_bytes
+        self._queue: list[tuple[tuple[int, int], asyncio.Future[None]]] = []
+
+    async def run(self, rank: tuple[int, int], work: Callable[[], T]) -> T:
+        loop = asyncio.get_running_loop()
+        turn: asyncio.Future[None] = loop.create_future()
+        heapq.heappush(self._queue, (rank, turn))
+        self._grant_turns()
+        try:
+            await turn
+        except asyncio.CancelledError:
+            if not turn.cancelled():
+                self._end_turn()
+            raise
+        running: Future[T] = self._pool.submit(work)
+        try:
+            return await asyncio.wrap_future(running)
+        finally:
+            # Soon rather than now: the caller first counts the pixels that it has just been given.
+            running.add_done_callback(lambda _: loop.is_closed() or loop.call_soon_threadsafe(self._end_turn))
+
+    def hold(self, num_bytes: int) -> None:
+        self._free_bytes -= num_bytes
+
+    def release(self, num_bytes: int) -> None:
+        self._free_bytes += num_bytes
+        self._grant_turns()
+
+    def close(self, error: Exception) -> None:
+        for _, turn in self._queue:
+            if not turn.done():
+                turn.set_exception(error)
+        self._queue.clear()
+        self._pool.shutdown(wait=False)
+
+    def _end_turn(self) -> None:
+        self._idle_threads += 1
+        self._grant_turns()
+
+    def _grant_turns(self) -> None:
+        while self._queue and self._idle_threads and self._free_bytes > 0:
+            _, turn = heapq.heappop(self._queue)
+            if not turn.done():
+                self._idle_threads -= 1
+                turn.set_result(None)

@@ -1,0 +1,237 @@
+"""The event loop's side of the engine: it owns each request from arrival to its last token."""
+
+import asyncio
+import itertools
+import logging
+import os
+import time
+from collections.abc import AsyncGenerator, Callable, Mapping
+from contextlib import aclosing, suppress
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+from mmserve.admission import Admission
+from mmserve.config import EngineConfig
+from mmserve.errors import EngineError, InvalidRequest, LoadError
+from mmserve.messages import Chat, Message
+from mmserve.metrics import Metrics
+from mmserve.prompt import PromptBuilder
+from mmserve.request import Delta, Options, Reply, parse_options
+from mmserve.runtime.job import Job, Progress, Prompt
+from mmserve.runtime.worker import Loaded, Worker
+from mmserve.scheduling.ngrams import NgramBan
+from mmserve.scheduling.sequence import Sequence
+from mmserve.text import ReplyWriter
+
+logger = logging.getLogger(__name__)
+
+MAX_WAITING_PIXEL_BYTES = 512 * 2**20
+MAX_POOL_THREADS = 8
+HEARTBEAT_SECONDS = 0.1
+
+
+# What a request starts from: messages, text to continue, or its token ids.
+Source = Chat | str | list[int]
+
+
+@dataclass(slots=True)
+class Inbox:
+    wakes_each_step: bool
+    last_heard: float
+    pixel_bytes: int
+    has_started: bool = False
+    progress: list[Progress] = field(default_factory=list)
+    changed: asyncio.Event = field(default_factory=asyncio.Event)
+
+
+class Frontend:
+    def __init__(self, model: str, config: EngineConfig) -> None:
+        self.metrics = Metrics()
+        self.stopped = asyncio.Event()
+        self._worker = Worker(model, config, self.metrics, self)
+        self._admission = Admission(min(MAX_POOL_THREADS, os.cpu_count() or 1), MAX_WAITING_PIXEL_BYTES)
+        self._request_ids = itertools.count()
+        self._inboxes: dict[int, Inbox] = {}
+        self._ready: tuple[Loaded, PromptBuilder] | None = None
+        self._not_ready_because = "the model is still loading; wait until /health answers 200"
+
+    @property
+    def max_model_len(self) -> int:
+        return self.require_ready()[0].limits.max_model_len
+
+    def require_ready(self) -> tuple[Loaded, PromptBuilder]:
+        if self._ready is None:
+            raise EngineError(self._not_ready_because)
+        return self._ready
+
+    async def start(self) -> None:
+        """Returns once the model is loaded and warm."""
+        self._loop = asyncio.get_running_loop()
+        self._loading: asyncio.Future[Loaded] = self._loop.create_future()
+        self._worker.start()
+        loaded = await self._loading
+        builder = PromptBuilder(loaded.model, loaded.limits.max_model_len)
+        # Compiles the chat template. Its complaints are for a real request to hear.
+        with suppress(InvalidRequest):
+            await self._admission.run(
+                (0, 0), partial(builder.from_messages, [Message("user", ["."])], Options())
+            )
+        if not self.stopped.is_set():
+            self._ready = loaded, builder
+            self._heartbeat(self._loop.time())
+
+    async def close(self) -> None:
+        self._stop("the engine has been closed")
+        if self._worker.is_alive():
+            self._worker.stop()
+            await asyncio.to_thread(self._worker.join)
+
+    def parse_options(self, values: Mapping[str, Any]) -> Options:
+        model = self.require_ready()[0].model
+        # Document models write their markup as special tokens, and clients expect it without asking.
+        options = parse_options(
+            values, {**model.sampling_defaults, "skip_special_tokens": model.tower is None}
+        )
+        for name, tokens in (("logit_bias", options.logit_bias), ("stop_token_ids", options.stop_token_ids)):
+            if max(tokens, default=0) >= model.decoder.vocab_size:
+                raise InvalidRequest(
+                    f"{name} has a token outside the vocabulary of {model.decoder.vocab_size}", name
+                )
+        return options
+
+    async def reply(self, source: Source, options: Options) -> Reply:
+        async with aclosing(self.generate(source, options, streamed=False)) as stream:
+            deltas = [delta async for delta in stream]
+        last = deltas[-1]
+        assert last.finish_reason and last.usage
+        return Reply(
+            text="".join(delta.text for delta in deltas),
+            token_ids=[token for delta in deltas for token in delta.token_ids],
+            logprobs=[item for delta in deltas for item in delta.logprobs or ()]
+            if options.logprobs
+            else None,
+            finish_reason=last.finish_reason,
+            usage=last.usage,
+        )
+
+    async def generate(
+        self, source: Source, options: Options, streamed: bool = True
+    ) -> AsyncGenerator[Delta, None]:
+        """The first delta is empty, and means that the request is valid. Closing the generator aborts it."""
+        request_id, outcome = next(self._request_ids), "aborted"
+        inbox = Inbox(streamed or bool(options.stop_strings), time.perf_counter(), pixel_bytes=0)
+        try:
+            writer = await self._submit(request_id, source, options, inbox)
+            yield Delta("", [])
+            while outcome == "aborted":
+                await inbox.changed.wait()
+                inbox.changed.clear()
+                progress, inbox.progress = inbox.progress, []
+                if error := progress[-1].error:
+                    raise EngineError(error)
+                delta = writer.write(progress)
+                if delta.finish_reason:
+                    outcome = delta.finish_reason
+                    self._release(request_id)
+                yield delta
+        except Exception as error:
+            outcome = "invalid" if isinstance(error, InvalidRequest) else "error"
+            raise
+        finally:
+            self._release(request_id)
+            self.metrics.requests.labels(outcome).inc()
+
+    async def _submit(self, request_id: int, source: Source, options: Options, inbox: Inbox) -> ReplyWriter:
+        loaded, builder = self.require_ready()
+        with self.metrics.preparing.track_inprogress():
+            prompt = await self._admission.run(
+                (options.priority, request_id), partial(self._build, builder, source, options)
+            )
+        self.require_ready()
+        room = loaded.limits.max_model_len - len(prompt.tokens)
+        sequence = Sequence(
+            id=request_id,
+            tokens=list(prompt.tokens),
+            max_new_tokens=min(options.max_tokens or room, room),
+            priority=options.priority,
+            min_new_tokens=options.min_tokens,
+            stop_ids=frozenset(options.stop_token_ids).union(
+                () if options.ignore_eos else loaded.model.eos_ids
+            ),
+            ngram_ban=NgramBan(options.no_repeat_ngram_size) if options.no_repeat_ngram_size else None,
+            awaits_images=bool(prompt.images),
+        )
+        inbox.pixel_bytes = sum(tile.patches.nbytes for image in prompt.images for tile in image.tiles)
+        self._admission.hold(inbox.pixel_bytes)
+        self._inboxes[request_id] = inbox
+        self._worker.submit(Job(sequence, prompt, options))
+        self.metrics.prompt_tokens.inc(len(prompt.tokens))
+        context = [] if isinstance(source, Chat) else prompt.tokens[-4:]
+        return ReplyWriter(loaded.model.tokenizer.backend_tokenizer, options, len(prompt.tokens), context)
+
+    def _build(self, builder: PromptBuilder, source: Source, options: Options) -> Prompt:
+        with self.metrics.stage.labels("preprocess").time():
+            if isinstance(source, Chat):
+                return builder.from_messages(source.messages, options)
+            return builder.from_text(source) if isinstance(source, str) else builder.from_tokens(source)
+
+    def _release(self, request_id: int) -> None:
+        if inbox := self._inboxes.pop(request_id, None):
+            self._admission.release(inbox.pixel_bytes)
+            self._worker.abort(request_id)
+
+    def _receive(self, progress: list[Progress]) -> None:
+        now, metrics = time.perf_counter(), self.metrics
+        metrics.generation_tokens.inc(sum(len(step.tokens) for step in progress))
+        for step in progress:
+            if (inbox := self._inboxes.get(step.request_id)) is None:
+                continue
+            if step.tokens:
+                (metrics.token_gap if inbox.has_started else metrics.first_token).observe(
+                    now - inbox.last_heard
+                )
+                inbox.has_started, inbox.last_heard = True, now
+            if inbox.pixel_bytes:
+                self._admission.release(inbox.pixel_bytes)
+                inbox.pixel_bytes = 0
+            inbox.progress.append(step)
+            if inbox.wakes_each_step or step.finish_reason or step.error:
+                inbox.changed.set()
+
+    def _heartbeat(self, due: float) -> None:
+        if self._ready:
+            now = self._loop.time()
+            self.metrics.loop_lag.observe(max(0.0, now - due))
+            self.metrics.busy.sample()
+            self._loop.call_later(HEARTBEAT_SECONDS, self._heartbeat, now + HEARTBEAT_SECONDS)
+
+    def _stop(self, reason: str) -> None:
+        if not self.stopped.is_set():
+            self._ready, self._not_ready_because = None, reason
+            self.stopped.set()
+            self._admission.close(EngineError(reason))
+            inboxes, self._inboxes = self._inboxes, {}
+            for request_id, inbox in inboxes.items():
+                inbox.progress.append(Progress(request_id, [], error=reason))
+                inbox.changed.set()
+
+    def _die(self, error: BaseException) -> None:
+        if not self._loading.done():
+            self._loading.set_exception(error if isinstance(error, Exception) else LoadError(repr(error)))
+        else:
+            logger.error("the device thread died", exc_info=error)
+        self._stop(f"the engine's device thread died ({type(error).__name__}); see the log, and restart it")
+
+    def _from_device_thread(self, callback: Callable[[], object]) -> None:
+        with suppress(RuntimeError):  # the loop has closed, so nobody is listening
+            self._loop.call_soon_threadsafe(callback)
+
+    def on_ready(self, loaded: Loaded) -> None:
+        self._from_device_thread(lambda: self._loading.done() or self._loading.set_result(loaded))
+
+    def on_progress(self, progress: list[Progress]) -> None:
+        self._from_device_thread(partial(self._receive, progress))
+
+    def on_death(self, error: BaseException) -> None:
+        self._from_device_thread(partial(self._die, error))

@@ -1,0 +1,133 @@
+"""Messages to token ids and pixels. Everything here runs in the thread pool."""
+
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from jinja2 import TemplateError
+
+from mmserve.errors import InvalidRequest
+from mmserve.messages import ImagePart, Message
+from mmserve.models.families import Model
+from mmserve.request import Options
+from mmserve.runtime.job import Prompt
+from mmserve.vision import images
+from mmserve.vision.tower import OptionError, PreparedImage
+
+# No token of a real vocabulary averages this long, so longer text is refused without being tokenised.
+MAX_CHARACTERS_PER_TOKEN = 128
+
+
+class PromptBuilder:
+    def __init__(self, model: Model, max_model_len: int) -> None:
+        self._tokenizer, self._tower, self._max_model_len = model.tokenizer, model.tower, max_model_len
+        self._vocab_size = model.decoder.vocab_size
+
+    def from_text(self, text: str) -> Prompt:
+        return self.from_tokens(self._encode(text, add_special_tokens=True))
+
+    def from_tokens(self, tokens: list[int]) -> Prompt:
+        if not tokens:
+            raise InvalidRequest("the prompt is empty; send at least one token", "prompt")
+        if min(tokens) < 0 or max(tokens) >= self._vocab_size:
+            raise InvalidRequest(
+                f"the prompt has a token outside the vocabulary of {self._vocab_size}", "prompt"
+            )
+        self._check_length(len(tokens))
+        return Prompt(tokens)
+
+    def from_messages(self, messages: list[Message], options: Options) -> Prompt:
+        parts = [part for message in messages for part in message.parts]
+        image_parts = [part for part in parts if isinstance(part, ImagePart)]
+        if image_parts and not self._tower:
+            raise InvalidRequest("this model reads text only; remove the images", image_parts[0].field)
+        text = self._apply_template(messages, options)
+        if not image_parts:
+            return self.from_tokens(self._encode(text))
+        return self._with_images(text, parts, options)
+
+    def _with_images(self, text: str, parts: list[str | ImagePart], options: Options) -> Prompt:
+        """Each placeholder is traced to its part, so one that a user typed never moves an image."""
+        assert self._tower
+        placeholder = self._tower.placeholder
+        owners = [
+            owner
+            for part in parts
+            for owner in ([None] * part.count(placeholder) if isinstance(part, str) else [part])
+        ]
+        first, *followers = text.split(placeholder)
+        if len(followers) != len(owners):
+            raise InvalidRequest(
+                "the model's chat template has no place for an image in that message", "messages"
+            )
+        # A run of embeddings is tokenised as one placeholder and widened afterwards. 0 marks a typed one.
+        pieces, runs, prepared = [first], [], []
+        for owner, follower in zip(owners, followers, strict=True):
+            if owner:
+                prepared.append(self._prepare_image(owner, options))
+            for item in prepared[-1].layout if owner else [0]:
+                pieces.append(item if isinstance(item, str) else placeholder)
+                runs += [item] if isinstance(item, int) else []
+            pieces.append(follower)
+            self._check_length(sum(runs))
+        tokens = np.array(self._encode("".join(pieces)))
+        embeddings_at = np.zeros(len(tokens), np.int64)
+        embeddings_at[tokens == self._tokenizer.backend_tokenizer.token_to_id(placeholder)] = runs
+        repeats = np.maximum(embeddings_at, 1)
+        prompt = self.from_tokens(tokens.repeat(repeats).tolist())
+        prompt.images, prompt.image_indices = prepared, embeddings_at.repeat(repeats).nonzero()[0]
+        return prompt
+
+    def _prepare_image(self, part: ImagePart, options: Options) -> PreparedImage:
+        assert self._tower
+        source = part.source
+        try:
+            if isinstance(source, Path):
+                source = source.read_bytes()
+            elif isinstance(source, str):
+                source = images.decode_base64(source)
+            image = images.open_image(source) if isinstance(source, bytes) else source
+            return self._tower.prepare(images.to_upright_rgb(image), options.mm_processor_kwargs)
+        except OptionError as error:
+            raise InvalidRequest(f"mm_processor_kwargs: {error}", "mm_processor_kwargs") from None
+        except (images.ImageError, OSError) as error:
+            raise InvalidRequest(f"the image in {part.field} cannot be read: {error}", part.field) from None
+
+    def _apply_template(self, messages: list[Message], options: Options) -> str:
+        if not self._tokenizer.chat_template:
+            raise InvalidRequest("this checkpoint has no chat template; use /v1/completions", "messages")
+        turns = [{"role": message.role, "content": self._content(message)} for message in messages]
+        try:
+            return str(
+                self._tokenizer.apply_chat_template(
+                    turns, tokenize=False, add_generation_prompt=options.add_generation_prompt
+                )
+            )
+        except TemplateError as error:
+            raise InvalidRequest(
+                f"the model's chat template refused the messages: {error}", "messages"
+            ) from None
+
+    def _content(self, message: Message) -> Any:
+        """Vision templates take a list of parts; text templates take a string."""
+        if not self._tower:
+            return "\n".join(part for part in message.parts if isinstance(part, str))
+        return [
+            {"type": "text", "text": part} if isinstance(part, str) else {"type": "image"}
+            for part in message.parts
+        ]
+
+    def _encode(self, text: str, add_special_tokens: bool = False) -> list[int]:
+        self._check_length(len(text) // MAX_CHARACTERS_PER_TOKEN)
+        # The batch call releases the GIL, and unlike transformers' wrapper it never mutates the shared tokenizer.
+        [encoding] = self._tokenizer.backend_tokenizer.encode_batch_fast(
+            [text], add_special_tokens=add_special_tokens
+        )
+        return list(encoding.ids)
+
+    def _check_length(self, num_tokens: int) -> None:
+        if num_tokens >= self._max_model_len:
+            raise InvalidRequest(
+                f"the prompt has at least {num_tokens} tokens, and the context of {self._max_model_len} must also "
+                "hold the reply; send less text, or fewer or smaller images"
+            )

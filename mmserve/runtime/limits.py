@@ -1,0 +1,48 @@
+"""The engine's sizes, settled from the user's settings, the checkpoint and the back end."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from mmserve.backends.portable import Backend
+from mmserve.config import EngineConfig
+from mmserve.errors import LoadError
+from mmserve.models.decoder import Decoder
+from mmserve.scheduling.scheduler import LOOKAHEAD
+
+# Without a setting, a longer context than this is not worth its cache to a small model.
+DEFAULT_MAX_MODEL_LEN = 32768
+
+
+@dataclass(frozen=True)
+class Limits:
+    max_model_len: int
+    max_rows: int
+    max_prefill_tokens: int
+    block_size: int
+
+    @property
+    def max_blocks_per_row(self) -> int:
+        return -(-(self.max_model_len + LOOKAHEAD) // self.block_size)
+
+
+def settle_limits(config: EngineConfig, decoder: Decoder, backend: Backend) -> Limits:
+    if config.max_model_len and config.max_model_len > decoder.max_positions:
+        raise LoadError(f"max_model_len is above this model's context of {decoder.max_positions}; lower it")
+    max_model_len = config.max_model_len or min(decoder.max_positions, DEFAULT_MAX_MODEL_LEN)
+    if config.kv_cache_tokens and config.kv_cache_tokens < max_model_len:
+        raise LoadError(
+            f"kv_cache_tokens cannot hold one request of {max_model_len} tokens; raise it, or lower max_model_len"
+        )
+    tuning = backend.tuning
+    return Limits(
+        max_model_len=max_model_len,
+        max_rows=config.max_num_seqs or tuning.max_num_seqs,
+        max_prefill_tokens=config.max_num_batched_tokens or tuning.max_prefill_tokens,
+        block_size=tuning.block_size,
+    )
+
+
+def count_blocks(config: EngineConfig, limits: Limits, affordable_tokens: Callable[[], int]) -> int:
+    """At least one full request's blocks, at most what all rows could use, and the scratch block."""
+    wanted = (config.kv_cache_tokens or affordable_tokens()) // limits.block_size
+    return 1 + min(max(wanted, limits.max_blocks_per_row), limits.max_rows * limits.max_blocks_per_row)

@@ -1,0 +1,197 @@
+"""Turns a plan into device work: one upload, a graph replay or a prefill pass, one download."""
+
+from bisect import bisect_left
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from itertools import accumulate, chain
+from weakref import WeakValueDictionary
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from mmserve.backends.cache import Batch, KVCache
+from mmserve.backends.portable import Backend, Replay
+from mmserve.models.decoder import Decoder
+from mmserve.runtime.job import Job
+from mmserve.runtime.limits import Limits
+from mmserve.runtime.sampler import Sampler
+from mmserve.runtime.staging import Arena, Fields, Staging
+from mmserve.scheduling.blocks import SCRATCH_BLOCK
+from mmserve.scheduling.plan import Plan
+from mmserve.vision.kernels import Event
+
+
+@dataclass
+class Program:
+    """A step of one shape. For decode the three parts are graphs; for prefill they run eagerly."""
+
+    staging: Staging
+    batch: Batch
+    forward: Replay
+    sample: Replay
+    score: Replay
+
+
+class Runner:
+    cache: KVCache
+
+    def __init__(self, decoder: Decoder, backend: Backend, limits: Limits) -> None:
+        self._decoder, self._backend, self._limits = decoder, backend, limits
+        self._buckets = backend.row_buckets(limits.max_rows)
+        self.decode_shapes = [(rows, 1) for rows in self._buckets]
+        max_places = max(rows * width for rows, width in self.decode_shapes)
+        self.sampler = Sampler(backend, decoder.vocab_size, limits.max_rows, max_places)
+        max_tokens = max(max_places, limits.max_prefill_tokens)
+        self._arena = Arena(self._fields(max_places, 1, max_tokens, max_tokens), backend)
+        self._programs: dict[tuple[int, int], Program] = {}
+        # By row. Weak, so that a request's embeddings go when the pipeline lets go of it.
+        self._jobs: WeakValueDictionary[int, Job] = WeakValueDictionary()
+        # By row, and one more for padding.
+        self._block_tables = np.full(
+            (limits.max_rows + 1, limits.max_blocks_per_row), SCRATCH_BLOCK, np.int32
+        )
+        self._table_lengths = [0] * limits.max_rows
+        self._position_offsets = np.zeros(limits.max_rows + 1, np.int64)
+        self._adjusts = True  # a graph records the penalties; an eager step skips them when no row has any
+
+    def allocate_cache(self, num_blocks: int) -> None:
+        """Also captures the decode graphs, which point into the cache: largest first, to share memory."""
+        self.cache = self._backend.new_cache(self._decoder.cache_shape, num_blocks)
+        self._programs = {shape: self._capture(*shape) for shape in sorted(self.decode_shapes, reverse=True)}
+
+    def open_row(self, row: int, job: Job) -> None:
+        self._jobs[row] = job
+        self._block_tables[row], self._table_lengths[row] = SCRATCH_BLOCK, 0
+        self._position_offsets[row] = job.prompt.position_offset
+        self.sampler.open_row(row, job)
+
+    def launch(self, plan: Plan) -> Event:
+        """The sampler holds the results once the event has fired."""
+        for row, blocks in zip(plan.rows, plan.blocks, strict=True):
+            if len(blocks) != self._table_lengths[row]:
+                self._block_tables[row, : len(blocks)] = blocks
+                self._table_lengths[row] = len(blocks)
+        program, rows, indices = self._stage_decode(plan) if plan.is_decode else self._stage_prefill(plan)
+        sampler, lengths = self.sampler, program.batch.kv_lengths
+        extra_bans = sampler.stage(program.staging, plan, rows, indices)
+        self._adjusts = not sampler.adjusting_rows.isdisjoint(plan.rows)
+        program.staging.upload()
+        program.forward(lengths)
+        if extra_bans:
+            sampler.ban_and_pick(self._backend.upload(torch.tensor(extra_bans)), program.staging)
+        if not sampler.sampling_rows.isdisjoint(plan.rows):
+            program.sample(lengths)
+        if with_logprobs := not sampler.scoring_rows.isdisjoint(plan.rows):
+            program.score(lengths)
+        sampler.download(with_logprobs)
+        return self._backend.record_event()
+
+    def _fields(self, num_rows: int, width: int, num_tokens: int, num_image_tokens: int = 0) -> Fields:
+        return {
+            "tokens": ((num_tokens,), torch.int64),
+            "positions": ((3, num_tokens), torch.int32),
+            "slots": ((num_tokens,), torch.int32),
+            "indices": ((num_tokens,), torch.int32),
+            "block_table": ((num_rows, self._limits.max_blocks_per_row), torch.int32),
+            "image_places": ((num_image_tokens,), torch.int64),
+            "last_places": ((num_rows,), torch.int64),
+            **Sampler.fields(num_rows, width),
+        }
+
+    def _stage_places(
+        self, staging: Staging, rows: NDArray[np.int64], lengths: int | list[int], indices: NDArray[np.int64]
+    ) -> None:
+        """Where each token goes in the cache. rows: [B], with `lengths` tokens each; indices: [T]."""
+        blocks, offsets = np.divmod(indices, self._limits.block_size)
+        staging.host["slots"][:] = (
+            self._block_tables[rows.repeat(lengths), blocks] * self._limits.block_size + offsets
+        )
+        staging.host["indices"][:] = indices
+        staging.host["block_table"][:] = self._block_tables[rows]
+
+    def _stage_decode(self, plan: Plan) -> tuple[Program, NDArray[np.int64], NDArray[np.int64]]:
+        count, width = len(plan.rows), plan.width
+        bucket = self._buckets[bisect_left(self._buckets, count)]
+        program = self._programs[bucket, width]
+        host = program.staging.host
+        rows = np.array(plan.rows + [self._limits.max_rows] * (bucket - count))
+        indices = np.array(plan.starts + [0] * (bucket - count))[:, None] + np.arange(width)  # [B, W]
+        self._stage_places(program.staging, rows, width, indices.ravel())
+        host["slots"][count * width :] = self._backend.padding_slot
+        host["positions"][:] = (indices + self._position_offsets[rows, None]).ravel()
+        tokens = plan.tokens if width == 1 else [row + [0] * (width - len(row)) for row in plan.tokens]
+        host["tokens"][:] = [*chain.from_iterable(tokens), *[0] * ((bucket - count) * width)]
+        program.batch.kv_lengths = (indices[:, -1] + 1).tolist()
+        return program, rows, indices
+
+    def _stage_prefill(self, plan: Plan) -> tuple[Program, NDArray[np.int64], NDArray[np.int64]]:
+        rows, lengths = np.array(plan.rows), [len(chunk) for chunk in plan.tokens]
+        spans = [(start, start + length) for start, length in zip(plan.starts, lengths, strict=True)]
+        jobs = [self._jobs[row] for row in plan.rows]
+        image_places, embeddings = [np.zeros(0, np.int64)], []
+        for job, (start, end), place in zip(jobs, spans, accumulate(lengths, initial=0), strict=False):
+            first, last = job.prompt.image_indices.searchsorted([start, end]).tolist()
+            if job.embeddings is not None and first < last:
+                image_places.append(job.prompt.image_indices[first:last] - start + place)
+                embeddings.append(job.embeddings[first:last])
+        staging = Staging(self._arena, self._fields(len(rows), 1, sum(lengths), sum(map(len, image_places))))
+        self._stage_places(staging, rows, lengths, np.concatenate([np.arange(*span) for span in spans]))
+        staging.host["tokens"][:] = list(chain.from_iterable(plan.tokens))
+        staging.host["positions"][:] = np.hstack(
+            [job.prompt.positions_between(*span) for job, span in zip(jobs, spans, strict=True)]
+        )
+        staging.host["image_places"][:] = np.concatenate(image_places)
+        staging.host["last_places"][:] = np.cumsum(lengths) - 1
+        batch = self._batch(staging, lengths, [end for _, end in spans], is_decode=False)
+        program = self._program(staging, batch, embeddings, lambda run: lambda _: run())
+        return program, rows, np.array(batch.kv_lengths)[:, None] - 1
+
+    def _capture(self, num_rows: int, width: int) -> Program:
+        staging = Staging(self._arena, self._fields(num_rows, width, num_rows * width))
+        # Capturing runs the step, so it is staged as all padding, at the greatest length.
+        rows, indices = np.full(num_rows, self._limits.max_rows), np.tile(np.arange(width), (num_rows, 1))
+        self._arena.host.zero_()
+        self._stage_places(staging, rows, width, indices.ravel())
+        staging.host["slots"][:] = self._backend.padding_slot
+        self.sampler.stage(staging, Plan(is_decode=True), rows, indices)
+        staging.upload()
+        self._backend.record_event().synchronize()
+        longest = self._limits.max_blocks_per_row * self._limits.block_size
+        self._adjusts = True
+        batch = self._batch(staging, [width] * num_rows, [longest] * num_rows, is_decode=True)
+        return self._program(staging, batch, [], self._backend.capture)
+
+    @staticmethod
+    def _batch(staging: Staging, query_lengths: list[int], kv_lengths: list[int], is_decode: bool) -> Batch:
+        inputs = staging.device
+        return Batch(
+            inputs["slots"], inputs["indices"], inputs["block_table"], query_lengths, kv_lengths, is_decode
+        )
+
+    def _program(
+        self,
+        staging: Staging,
+        batch: Batch,
+        embeddings: list[Tensor],
+        capture: Callable[[Callable[[], None]], Replay],
+    ) -> Program:
+        return Program(
+            staging,
+            batch,
+            forward=capture(partial(self._forward, staging, batch, embeddings)),
+            sample=capture(partial(self.sampler.sample, staging)),
+            score=capture(partial(self.sampler.score, staging)),
+        )
+
+    def _forward(self, staging: Staging, batch: Batch, embeddings: list[Tensor]) -> None:
+        inputs = staging.device
+        x = self._decoder.embed(inputs["tokens"])  # [T, width]
+        if embeddings:
+            x.index_copy_(0, inputs["image_places"], torch.cat(embeddings))
+        x = self._decoder(x, inputs["positions"], batch, self.cache)
+        if not batch.is_decode:
+            x = x.index_select(0, inputs["last_places"])
+        self.sampler.choose(self._decoder.head(x), staging, self._adjusts)

@@ -1,0 +1,205 @@
+"""Logits to tokens, on the device, with different options in each row.
+
+`choose` is the whole of a greedy step. `sample` and `score` follow it only when a row needs them.
+All three read a staged step and write fixed buffers, so each can be captured.
+"""
+
+import math
+import secrets
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from mmserve.backends.portable import Backend
+from mmserve.request import MAX_TOP_LOGPROBS, Options
+from mmserve.runtime.job import Job, RawLogprobs
+from mmserve.runtime.staging import Fields, Staging
+from mmserve.scheduling.plan import MAX_WIDTH, Plan
+
+NOT_A_NUMBER = -1  # stands for the token where the logits are not finite
+NUM_SETTINGS = 7
+
+
+def uniforms(seeds: NDArray[np.uint64], positions: NDArray[np.int64]) -> NDArray[np.float32]:
+    """One number in [0, 1) for each (seed, position), by SplitMix64: the same whatever else is in the batch."""
+    state = mix(mix(seeds) + (positions.astype(np.uint64) + np.uint64(1)) * np.uint64(0x9E3779B97F4A7C15))
+    return (state >> np.uint64(40)).astype(np.float32) / np.float32(2**24)
+
+
+def mix(state: NDArray[np.uint64]) -> NDArray[np.uint64]:
+    state = (state ^ (state >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
+    state = (state ^ (state >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
+    return state ^ (state >> np.uint64(31))
+
+
+def settings_row(options: Options, vocab_size: int) -> list[float]:
+    return [
+        options.repetition_penalty,
+        options.presence_penalty,
+        options.frequency_penalty,
+        0.0 if options.is_greedy else options.temperature,
+        options.top_k if 0 < options.top_k < vocab_size else vocab_size,
+        options.top_p if options.top_p < 1 else 2.0,  # beyond the reach of rounding in the running sum
+        options.min_p,
+    ]
+
+
+class Sampler:
+    def __init__(self, backend: Backend, vocab_size: int, max_rows: int, max_places: int) -> None:
+        """A place is a position that gets a token: a row times its width. Row `max_rows` is for padding."""
+        self._backend, self._vocab_size = backend, vocab_size
+        self._settings = np.tile(
+            np.float32(settings_row(Options(temperature=0), vocab_size)), (max_rows + 1, 1)
+        )
+        self._seeds = np.zeros(max_rows + 1, np.uint64)
+        self.adjusting_rows: set[int] = set()
+        self.sampling_rows: set[int] = set()
+        self.scoring_rows: set[int] = set()
+        self._biased_rows: set[int] = set()
+
+        def zeros(*shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
+            return torch.zeros(shape, dtype=dtype, device=backend.device)
+
+        self._counts, self._bias = zeros(max_rows + 1, vocab_size), zeros(max_rows + 1, vocab_size)
+        self._in_prompt = zeros(max_rows + 1, vocab_size, dtype=torch.bool)
+        self._logits = zeros(max_places, vocab_size, dtype=backend.dtype)
+        self._scores = zeros(max_places * vocab_size + 1)  # the last element takes the padding bans
+        self._vocabulary = torch.arange(vocab_size, dtype=torch.int32, device=backend.device)
+        self._num_top = min(MAX_TOP_LOGPROBS, vocab_size)
+        self._tokens = zeros(max_places, dtype=torch.int64)
+        self._logprobs = zeros(max_places, 1 + 2 * self._num_top)  # chosen, top ids, top values
+        self._host_tokens = backend.host_buffer(self._tokens.shape, torch.int64)
+        self._host_logprobs = backend.host_buffer(self._logprobs.shape, torch.float32)
+
+    def open_row(self, row: int, job: Job) -> None:
+        """Counts left by an earlier request are harmless under neutral penalties; a bias is not."""
+        options, sequence, upload = job.options, job.sequence, self._backend.upload
+        self._settings[row] = settings_row(options, self._vocab_size)
+        self._seeds[row] = secrets.randbits(64) if options.seed is None else options.seed % 2**64
+        if options.logit_bias or row in self._biased_rows:
+            bias = np.zeros(self._vocab_size, np.float32)
+            bias[list(options.logit_bias)] = list(options.logit_bias.values())
+            self._bias[row].copy_(upload(torch.from_numpy(bias)))
+        if options.repetition_penalty != 1:
+            self._in_prompt[row].copy_(upload(self._histogram(job.prompt.tokens) > 0))
+        if options.adjusts_logits and sequence.num_generated:
+            self._counts[row].copy_(upload(self._histogram(sequence.tokens[sequence.num_prompt :])))
+        elif options.adjusts_logits:
+            self._counts[row].zero_()
+        for rows, is_member in (
+            (self.adjusting_rows, options.adjusts_logits),
+            (self.sampling_rows, not options.is_greedy),
+            (self.scoring_rows, options.logprobs),
+            (self._biased_rows, bool(options.logit_bias)),
+        ):
+            (rows.add if is_member else rows.discard)(row)
+
+    def _histogram(self, tokens: list[int]) -> Tensor:
+        return torch.from_numpy(np.bincount(tokens, minlength=self._vocab_size).astype(np.float32))
+
+    @staticmethod
+    def fields(num_rows: int, width: int) -> Fields:
+        return {
+            "rows": ((num_rows,), torch.int64),
+            "settings": ((NUM_SETTINGS, num_rows, 1, 1), torch.float32),
+            "uniforms": ((num_rows, width, 1), torch.float32),
+            "uncounted": ((num_rows * MAX_WIDTH,), torch.int64),  # flat indices into the counts
+            "bans": ((32 + 4 * num_rows * width,), torch.int64),  # flat indices into the scores
+        }
+
+    def stage(
+        self, staging: Staging, plan: Plan, rows: NDArray[np.int64], indices: NDArray[np.int64]
+    ) -> list[int]:
+        """rows: [B], padded; indices: [B, W], of each place's input token. Returns the bans that do not fit."""
+        host, vocab_size = staging.host, self._vocab_size
+        host["rows"][:] = rows
+        host["settings"][:, :, 0, 0] = self._settings[rows].T
+        if not self.sampling_rows.isdisjoint(plan.rows):
+            host["uniforms"][:, :, 0] = uniforms(self._seeds[rows, None], indices)
+        host["uncounted"][:] = self._counts.numel() - 1
+        host["uncounted"][: len(plan.uncounted)] = [row * vocab_size + token for row, token in plan.uncounted]
+        bans, room = [place * vocab_size + token for place, token in plan.bans], len(host["bans"])
+        host["bans"][:] = self._scores.numel() - 1
+        host["bans"][: len(bans)] = bans[:room]
+        return bans[room:]
+
+    def choose(self, logits: Tensor, staging: Staging, adjust: bool) -> None:
+        """logits: [B * W, vocabulary]. `adjust` may be False if no row has penalties or a bias."""
+        self._logits[: len(logits)].copy_(logits)
+        scores = self._scores_of(staging)
+        scores.copy_(logits.view_as(scores))
+        if adjust:
+            self._adjust(scores, staging.device)
+        self.ban_and_pick(staging.device["bans"], staging)
+
+    def _adjust(self, scores: Tensor, inputs: dict[str, Tensor]) -> None:
+        rows, uncounted, width = inputs["rows"], inputs["uncounted"], scores.shape[1]
+        repetition, presence, frequency = inputs["settings"][:3]  # each [B, 1, 1]
+        self._counts.view(-1).index_add_(0, uncounted, self._counts.new_ones(len(uncounted)))
+        counts = self._counts.index_select(0, rows)[:, None]  # [B, 1, vocabulary]
+        if width > 1:
+            # Each place has also seen the draft tokens before it.
+            drafts = inputs["tokens"].view(-1, 1, width)[:, :, 1:].expand(-1, width, -1)
+            is_before = counts.new_ones(width, width - 1).tril(-1).expand_as(drafts)
+            counts = counts.repeat(1, width, 1).scatter_add_(2, drafts, is_before)
+        present = counts.clamp(max=1)
+        factor = torch.where(self._in_prompt.index_select(0, rows)[:, None] | (counts > 0), repetition, 1.0)
+        scores.add_(self._bias.index_select(0, rows)[:, None])
+        torch.where(scores > 0, scores / factor, scores * factor, out=scores)
+        scores.addcmul_(present, presence, value=-1).addcmul_(counts, frequency, value=-1)
+
+    def ban_and_pick(self, bans: Tensor, staging: Staging) -> None:
+        self._scores.index_add_(0, bans, self._scores.new_full(bans.shape, -math.inf))
+        best = self._backend.argmax(self._scores_of(staging).flatten(0, 1))
+        # A sum is NaN or infinite if any term is; whether `max` passes a NaN on varies by device.
+        is_sound = self._logits[: len(best)].sum(-1, dtype=torch.float32).abs() < math.inf
+        self._tokens[: len(best)].copy_(torch.where(is_sound, best, NOT_A_NUMBER))
+
+    def sample(self, staging: Staging) -> None:
+        """Filters by a probability floor and inverts the CDF in vocabulary order, so nothing is scattered."""
+        scores = self._scores_of(staging)
+        temperature, top_k, top_p, min_p = staging.device["settings"][3:]
+        probabilities = (scores / torch.where(temperature > 0, temperature, 1.0)).softmax(-1)
+        ranked = self._backend.sort_descending(probabilities)
+        running_sum = ranked.cumsum(-1)
+        last_of_k = (top_k.long() - 1).expand(-1, scores.shape[1], 1)
+        within_p = running_sum - ranked < top_p * running_sum.gather(-1, last_of_k)
+        last_kept = torch.minimum(within_p.sum(-1, keepdim=True) - 1, last_of_k).clamp(min=0)
+        floor = torch.maximum(ranked.gather(-1, last_kept), min_p * ranked[..., :1])
+        kept = probabilities * (probabilities >= floor)
+        cdf = kept.cumsum(-1)
+        is_past = (cdf > staging.device["uniforms"] * cdf[..., -1:]) & (kept > 0)
+        sampled = torch.where(is_past, self._vocabulary, self._vocab_size).amin(-1)  # [B, W]
+        tokens = self._tokens[: sampled.numel()].view_as(sampled)
+        applies = (temperature[:, 0] > 0) & (tokens != NOT_A_NUMBER) & (sampled < self._vocab_size)
+        tokens.copy_(torch.where(applies, sampled, tokens))
+
+    def score(self, staging: Staging) -> None:
+        num_places = staging.device["uniforms"].numel()
+        logprobs = self._logits[:num_places].float().log_softmax(-1)
+        chosen = logprobs.gather(1, self._tokens[:num_places, None].clamp(min=0))
+        top = logprobs.topk(self._num_top)
+        torch.cat([chosen, top.indices.float(), top.values], dim=1, out=self._logprobs[:num_places])
+
+    def _scores_of(self, staging: Staging) -> Tensor:
+        num_rows, width, _ = staging.device["uniforms"].shape
+        return self._scores[: num_rows * width * self._vocab_size].view(num_rows, width, -1)
+
+    def download(self, with_logprobs: bool) -> None:
+        self._host_tokens.copy_(self._tokens, non_blocking=True)
+        if with_logprobs:
+            self._host_logprobs.copy_(self._logprobs, non_blocking=True)
+
+    def read_tokens(self, plan: Plan) -> NDArray[np.int64]:
+        """[entry, place]. Like `read_logprobs`, valid from the end of a step to the next launch."""
+        return self._host_tokens.numpy()[: len(plan.rows) * plan.width].reshape(-1, plan.width)
+
+    def read_logprobs(self, first_place: int, count: int, num_top: int) -> list[RawLogprobs]:
+        ids, values = 1, 1 + self._num_top
+        num_top = min(num_top, self._num_top)
+        return [
+            (place[0], [int(token) for token in place[ids : ids + num_top]], place[values : values + num_top])
+            for place in self._host_logprobs.numpy()[first_place : first_place + count].tolist()
+        ]

@@ -1,0 +1,63 @@
+"""Runs the largest work of each kind once, so that the first request finds kernels and memory ready."""
+
+from itertools import cycle, islice
+
+import numpy as np
+from PIL import Image
+
+from mmserve.request import Options
+from mmserve.runtime.job import Job, Prompt
+from mmserve.runtime.limits import Limits
+from mmserve.runtime.runner import Runner
+from mmserve.scheduling.blocks import SCRATCH_BLOCK
+from mmserve.scheduling.plan import Plan
+from mmserve.scheduling.sequence import Sequence
+from mmserve.vision.encoder import Encoder
+from mmserve.vision.kernels import SliceLimits
+from mmserve.vision.tower import PreparedImage, Tower
+
+EVERY_OPTION = Options(
+    temperature=0.5,
+    top_p=0.9,
+    repetition_penalty=1.1,
+    presence_penalty=0.1,
+    logit_bias={0: 1.0},
+    logprobs=True,
+)
+
+
+def sample_image(size: tuple[int, int] = (448, 448)) -> Image.Image:
+    return Image.fromarray(np.random.default_rng(0).integers(0, 256, (size[1], size[0], 3), dtype=np.uint8))
+
+
+def warm_up_encoder(encoder: Encoder, tower: Tower, limits: SliceLimits) -> None:
+    """One full batch of tiles."""
+    tiles = tower.prepare(sample_image(), {}).tiles
+    count = max(1, limits.batch_patches // len(tiles[0].patches))
+    encoder.add(-1, [PreparedImage(list(islice(cycle(tiles), count)), [])], rank=(0, 0))
+    while encoder.has_work:
+        if encoder.can_launch():
+            encoder.launch_slice()
+        encoder.wait()
+        for _, result in encoder.collect():
+            if isinstance(result, Exception):
+                raise result
+
+
+def warm_up_decoder(runner: Runner, limits: Limits) -> None:
+    """The longest and the widest prefill, then the largest and the smallest decode, all in the scratch block."""
+    rows = list(range(limits.max_rows))
+    job = Job(Sequence(0, [0], 1), Prompt([0]), EVERY_OPTION)
+    for row in rows:
+        runner.open_row(row, job)
+    for is_decode, count, length in (
+        (False, 1, min(limits.max_prefill_tokens, limits.max_model_len)),
+        (False, min(limits.max_rows, limits.max_prefill_tokens), 1),
+        (True, limits.max_rows, 1),
+        (True, 1, 1),
+    ):
+        blocks = [[SCRATCH_BLOCK] * limits.max_blocks_per_row] * count
+        runner.launch(
+            Plan(is_decode, 1, rows[:count], [0] * count, [[0] * length] * count, blocks)
+        ).synchronize()
+    runner.cache.clear([SCRATCH_BLOCK])

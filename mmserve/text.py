@@ -1,0 +1,120 @@
+"""Token ids to text, as they arrive, with stop strings."""
+
+from typing import Any
+
+from mmserve.request import Delta, Logprob, Options, Usage
+from mmserve.runtime.job import Progress, RawLogprobs
+
+INCOMPLETE = "\N{REPLACEMENT CHARACTER}"
+# A character is at most four bytes; a longer run of incomplete ones is invalid and will stay so.
+MAX_PENDING_TOKENS = 64
+
+
+class Detokenizer:
+    """Decodes new tokens behind the last ones read, since a token's text can depend on its neighbour."""
+
+    def __init__(self, tokenizer: Any, skip_special_tokens: bool, context: list[int]) -> None:
+        self._tokenizer, self._skip = tokenizer, skip_special_tokens
+        self._window = list(context)
+        self._num_read = len(context)
+        self._read_text = self._decode(context)
+        if self._read_text.endswith(INCOMPLETE):
+            self._window, self._num_read, self._read_text = [], 0, ""
+
+    def _decode(self, tokens: list[int]) -> str:
+        return str(self._tokenizer.decode(tokens, self._skip))
+
+    def push(self, tokens: list[int], is_last: bool = False) -> str:
+        self._window += tokens
+        text = self._decode(self._window)
+        may_complete = not is_last and len(self._window) - self._num_read < MAX_PENDING_TOKENS
+        if may_complete and (text.endswith(INCOMPLETE) or len(text) <= len(self._read_text)):
+            return ""
+        new_text = text[len(self._read_text) :]
+        del self._window[: self._num_read]
+        self._num_read, self._read_text = len(self._window), self._decode(self._window)
+        return new_text
+
+
+class StopFinder:
+    """Passes text on, holding back any end of it that could be the start of a stop string."""
+
+    def __init__(self, stops: list[str], include_stop: bool) -> None:
+        self._stops, self._include_stop = stops, include_stop
+        self._held = ""
+        self.found = False
+
+    def push(self, text: str, may_stop: bool) -> str:
+        num_old, text = len(self._held), self._held + text
+        starts = [
+            (text.find(stop, max(0, num_old - len(stop) + 1)), stop) for stop in self._stops if may_stop
+        ]
+        if matches := [(start + len(stop), start) for start, stop in starts if start >= 0]:
+            self.found, self._held = True, ""
+            end, start = min(matches)
+            return text[: end if self._include_stop else start]
+        longest = max(map(len, self._stops))
+        candidates = range(max(0, len(text) - longest + 1), len(text))
+        cut = next(
+            (at for at in candidates if any(stop.startswith(text[at:]) for stop in self._stops)), len(text)
+        )
+        self._held = text[cut:]
+        return text[:cut]
+
+    def flush(self) -> str:
+        text, self._held = self._held, ""
+        return text
+
+
+class ReplyWriter:
+    """Turns one request's progress into deltas."""
+
+    def __init__(self, tokenizer: Any, options: Options, num_prompt_tokens: int, context: list[int]) -> None:
+        """`context` is the end of a prompt that the reply continues, so that a leading space is kept."""
+        self._tokenizer, self._options, self._num_prompt_tokens = tokenizer, options, num_prompt_tokens
+        self._detokenizer = Detokenizer(tokenizer, bool(options.skip_special_tokens), context)
+        stops = options.stop_strings
+        self._stops = StopFinder(stops, options.include_stop_str_in_output) if stops else None
+        self._num_tokens = 0
+
+    def write(self, progress: list[Progress]) -> Delta:
+        tokens = [token for step in progress for token in step.tokens]
+        reason = progress[-1].finish_reason
+        hides_last = reason == "stop" and not self._options.include_stop_str_in_output
+        shown = tokens[:-1] if hides_last else tokens
+        if self._stops is None:
+            text = self._detokenizer.push(shown, is_last=reason is not None)
+        else:
+            text, num_used = self._until_stop(self._stops, shown, is_last=reason is not None)
+            if self._stops.found:
+                reason, tokens = "stop", tokens[:num_used]
+        self._num_tokens += len(tokens)
+        delta = Delta(text, tokens, finish_reason=reason)
+        if self._options.logprobs:
+            scores = [score for step in progress for score in step.logprobs or ()]
+            delta.logprobs = [
+                self._logprob(token, score) for token, score in zip(tokens, scores, strict=False)
+            ]
+        if reason:
+            delta.usage = Usage(self._num_prompt_tokens, self._num_tokens)
+        return delta
+
+    def _until_stop(self, stops: StopFinder, tokens: list[int], is_last: bool) -> tuple[str, int]:
+        """Token by token, so that the count at a stop does not depend on how steps were grouped."""
+        text, count = "", 0
+        for count, token in enumerate(tokens, 1):
+            may_stop = self._num_tokens + count >= self._options.min_tokens
+            text += stops.push(self._detokenizer.push([token]), may_stop)
+            if stops.found:
+                return text, count
+        if is_last:
+            text += stops.push(self._detokenizer.push([], is_last=True), True) + stops.flush()
+        return text, count
+
+    def _logprob(self, token: int, score: RawLogprobs) -> Logprob:
+        value, top_tokens, top_values = score
+        top = tuple(
+            self._logprob(other, (other_value, [], []))
+            for other, other_value in zip(top_tokens, top_values, strict=True)
+        )
+        return Logprob(token, self._tokenizer.decode([token], False), value, top)

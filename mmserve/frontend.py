@@ -57,6 +57,10 @@ class Frontend:
         self._not_ready_because = "the model is still loading; wait until /health answers 200"
 
     @property
+    def is_ready(self) -> bool:
+        return self._ready is not None
+
+    @property
     def max_model_len(self) -> int:
         return self.require_ready()[0].limits.max_model_len
 

@@ -1,0 +1,120 @@
+"""Reply bodies and stream events, in OpenAI's shapes."""
+
+import json
+import time
+import uuid
+from abc import ABC, abstractmethod
+from typing import Any
+
+from mmserve.request import Delta, Logprob, Reply, Usage
+from mmserve.text import INCOMPLETE
+
+Json = dict[str, Any]
+LOWEST_LOGPROB = -9999.0  # JSON has no infinity
+DONE = b"data: [DONE]\n\n"
+
+
+def encode(body: Json) -> bytes:
+    """ASCII only: some clients guess the charset wrongly, or split lines at U+2028."""
+    return json.dumps(body).encode()
+
+
+def event(body: Json) -> bytes:
+    return b"data: " + encode(body) + b"\n\n"
+
+
+def error_body(status: int, message: str, param: str | None = None) -> Json:
+    kind = "server_error" if status >= 500 else "invalid_request_error"
+    return {"error": {"message": message, "type": kind, "param": param, "code": status}}
+
+
+def usage_body(usage: Usage) -> Json:
+    return {
+        "prompt_tokens": usage.prompt_tokens,
+        "completion_tokens": usage.completion_tokens,
+        "total_tokens": usage.total_tokens,
+    }
+
+
+class ReplyFormat(ABC):
+    id_prefix: str
+    whole_object: str
+    chunk_object: str
+
+    def __init__(self, model: str) -> None:
+        self._header = {
+            "id": f"{self.id_prefix}-{uuid.uuid4().hex}",
+            "created": int(time.time()),
+            "model": model,
+        }
+
+    def whole(self, reply: Reply) -> Json:
+        choices = [self._choice(reply)]
+        return {
+            **self._header,
+            "object": self.whole_object,
+            "choices": choices,
+            "usage": usage_body(reply.usage),
+        }
+
+    def chunk(self, delta: Delta) -> Json:
+        return {**self._header, "object": self.chunk_object, "choices": [self._choice(delta)]}
+
+    def usage_chunk(self, usage: Usage) -> Json:
+        return {**self._header, "object": self.chunk_object, "choices": [], "usage": usage_body(usage)}
+
+    def opening_chunks(self) -> list[Json]:
+        return []
+
+    def _choice(self, piece: Reply | Delta) -> Json:
+        logprobs = None if piece.logprobs is None else self._logprobs(piece.logprobs)
+        return {"index": 0, **self._text(piece), "logprobs": logprobs, "finish_reason": piece.finish_reason}
+
+    @abstractmethod
+    def _text(self, piece: Reply | Delta) -> Json: ...
+
+    @abstractmethod
+    def _logprobs(self, logprobs: list[Logprob]) -> Json: ...
+
+
+class ChatFormat(ReplyFormat):
+    id_prefix, whole_object, chunk_object = "chatcmpl", "chat.completion", "chat.completion.chunk"
+
+    def opening_chunks(self) -> list[Json]:
+        chunk = self.chunk(Delta("", []))
+        chunk["choices"][0]["delta"]["role"] = "assistant"
+        return [chunk]
+
+    def _text(self, piece: Reply | Delta) -> Json:
+        if isinstance(piece, Delta):
+            return {"delta": {"content": piece.text}}
+        return {"message": {"role": "assistant", "content": piece.text}}
+
+    def _logprobs(self, logprobs: list[Logprob]) -> Json:
+        def entry(item: Logprob) -> Json:
+            token_bytes = None if INCOMPLETE in item.token else list(item.token.encode())
+            return {"token": item.token, "logprob": max(item.logprob, LOWEST_LOGPROB), "bytes": token_bytes}
+
+        return {"content": [{**entry(item), "top_logprobs": list(map(entry, item.top))} for item in logprobs]}
+
+
+class CompletionFormat(ReplyFormat):
+    id_prefix, whole_object, chunk_object = "cmpl", "text_completion", "text_completion"
+    _text_offset = 0
+
+    def _text(self, piece: Reply | Delta) -> Json:
+        return {"text": piece.text}
+
+    def _logprobs(self, logprobs: list[Logprob]) -> Json:
+        offsets = []
+        for item in logprobs:
+            offsets.append(self._text_offset)
+            self._text_offset += len(item.token)
+        return {
+            "tokens": [item.token for item in logprobs],
+            "token_logprobs": [max(item.logprob, LOWEST_LOGPROB) for item in logprobs],
+            "top_logprobs": [
+                {top.token: max(top.logprob, LOWEST_LOGPROB) for top in item.top} for item in logprobs
+            ],
+            "text_offset": offsets,
+        }

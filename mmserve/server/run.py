@@ -1,0 +1,72 @@
+"""The server process: it listens at once, and reports healthy when the engine is warm."""
+
+import asyncio
+import gc
+import logging
+import socket
+import sys
+
+import uvicorn
+
+from mmserve.config import EngineConfig
+from mmserve.errors import EngineError, LoadError
+from mmserve.frontend import Frontend
+from mmserve.server.app import create_app
+from mmserve.server.settings import ServerConfig
+
+logger = logging.getLogger(__name__)
+
+# Longer than clients keep idle sockets (5 s is common), so that we never close one as they reuse it.
+KEEP_ALIVE_SECONDS = 75
+DRAIN_SECONDS = 30
+BACKLOG = 4096
+# The device thread gives up the GIL at every operator; by default it could wait 5 ms to get it back.
+GIL_SWITCH_SECONDS = 0.001
+
+
+def listen(config: ServerConfig) -> socket.socket:
+    family = socket.AF_INET6 if ":" in config.host else socket.AF_INET
+    try:
+        return socket.create_server((config.host, config.port), family=family, backlog=BACKLOG)
+    except OSError as error:
+        raise LoadError(
+            f"cannot listen on {config.host}:{config.port} ({error.strerror}); choose another --host or --port"
+        ) from None
+
+
+async def serve(model: str, engine_config: EngineConfig, config: ServerConfig) -> None:
+    """Runs until a signal. Raises if the engine fails, so that the process exits and can be restarted."""
+    listener = listen(config)
+    frontend = Frontend(model, engine_config)
+    server = uvicorn.Server(
+        uvicorn.Config(
+            create_app(frontend, model, config),
+            http="httptools",
+            lifespan="off",
+            log_level="warning",
+            backlog=BACKLOG,
+            timeout_keep_alive=KEEP_ALIVE_SECONDS,
+            timeout_graceful_shutdown=DRAIN_SECONDS,
+        )
+    )
+
+    async def run_engine() -> None:
+        try:
+            await frontend.start()
+            gc.collect()
+            gc.freeze()  # a full collection over torch and transformers would stall every stream
+            sys.setswitchinterval(GIL_SWITCH_SECONDS)
+            logger.info("ready on %s port %d", config.host, listener.getsockname()[1])
+            await frontend.stopped.wait()
+            raise EngineError("the engine stopped; see the log above")
+        finally:
+            server.should_exit = True
+
+    engine = asyncio.create_task(run_engine())
+    try:
+        await server.serve([listener])
+        if engine.done():
+            engine.result()
+    finally:
+        engine.cancel()
+        await frontend.close()

@@ -1,0 +1,127 @@
+"""Request bodies, as OpenAI and vLLM clients write them."""
+
+import codecs
+from dataclasses import dataclass
+from typing import Annotated, Any
+
+import msgspec
+
+from mmserve.errors import InvalidRequest
+from mmserve.frontend import Source
+from mmserve.messages import parse_messages
+from mmserve.request import MAX_TOP_LOGPROBS, Count, Options, parse_as
+
+# Options that we know and lack, with the values that ask for nothing. Other unknown fields are tolerated.
+UNSUPPORTED: dict[str, tuple[Any, ...]] = {
+    "n": (1,),
+    "best_of": (1,),
+    "tools": ([],),
+    "functions": ([],),
+    "tool_choice": ("none", "auto"),
+    "function_call": ("none", "auto"),
+    "response_format": ({"type": "text"},),
+    "structured_outputs": ({},),
+    "guided_json": (),
+    "guided_regex": (),
+    "guided_choice": (),
+    "guided_grammar": (),
+    "modalities": (["text"],),
+    "audio": (),
+    "reasoning_effort": ("none",),
+    "web_search_options": (),
+    "echo": (False,),
+    "suffix": ("",),
+    "use_beam_search": (False,),
+    "length_penalty": (1,),
+    "prompt_logprobs": (),
+    "prompt_embeds": (),
+    "bad_words": ([],),
+    "allowed_token_ids": (),
+    "logits_processors": ([],),
+    "repetition_detection": (),
+    "truncate_prompt_tokens": (),
+    "continue_final_message": (False,),
+    "chat_template": (),
+    "chat_template_kwargs": ({},),
+    "documents": ([],),
+    "return_token_ids": (False,),
+    "return_tokens_as_token_ids": (False,),
+}
+DEFAULT_COMPLETION_TOKENS = 16
+
+
+class StreamOptions(msgspec.Struct):
+    include_usage: bool | None = None
+
+
+class VllmExtras(msgspec.Struct):
+    no_repeat_ngram_size: Count | None = None
+
+
+class Envelope(msgspec.Struct):
+    model: str = ""
+    stream: bool = False
+    stream_options: StreamOptions | None = None
+    max_completion_tokens: Annotated[int, msgspec.Meta(ge=1)] | None = None
+    vllm_xargs: VllmExtras | None = None
+
+
+@dataclass
+class Call:
+    model: str
+    source: Source
+    options: dict[str, Any]
+    stream: bool
+    include_usage: bool
+
+
+def parse_chat(body: bytes) -> Call:
+    fields = decode_object(body)
+    return make_call(fields, parse_messages(fields.get("messages"), allow_paths=False))
+
+
+def parse_completion(body: bytes) -> Call:
+    fields = {"max_tokens": DEFAULT_COMPLETION_TOKENS, **decode_object(body)}
+    prompt = fields.get("prompt")
+    if isinstance(prompt, list) and prompt and isinstance(prompt[0], str | list):
+        if len(prompt) > 1:
+            raise InvalidRequest("a batch of prompts is not supported; send one request for each", "prompt")
+        prompt = prompt[0]
+    # On this route `logprobs` is the number of alternatives.
+    if (count := fields.pop("logprobs", False)) is not False:
+        if not isinstance(count, int) or not 0 <= count <= MAX_TOP_LOGPROBS:
+            raise InvalidRequest(f"logprobs must be a number from 0 to {MAX_TOP_LOGPROBS}", "logprobs")
+        fields |= {"logprobs": True, "top_logprobs": int(count)}
+    if not isinstance(prompt, str | list):
+        raise InvalidRequest("prompt must be a string or a list of token ids", "prompt")
+    return make_call(fields, prompt if isinstance(prompt, str) else parse_as(list[int], prompt, "prompt"))
+
+
+def decode_object(body: bytes) -> dict[str, Any]:
+    """The body's fields, without those that are null."""
+    try:
+        fields = msgspec.json.decode(body.removeprefix(codecs.BOM_UTF8))
+    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
+        reason = (
+            error if isinstance(error, msgspec.DecodeError) else "it is not UTF-8, or is nested too deeply"
+        )
+        raise InvalidRequest(f"the body is not valid JSON: {reason}") from None
+    if not isinstance(fields, dict):
+        raise InvalidRequest("the body must be a JSON object")
+    return {name: value for name, value in fields.items() if value is not None}
+
+
+def make_call(fields: dict[str, Any], source: Source) -> Call:
+    for name, harmless in UNSUPPORTED.items():
+        if name in fields and fields[name] not in harmless:
+            raise InvalidRequest(f"{name} is not supported with that value; leave it out", name)
+    envelope = parse_as(Envelope, fields)
+    if envelope.stream_options and not envelope.stream:
+        raise InvalidRequest("stream_options needs stream to be true", "stream_options")
+    options = {name: fields[name] for name in Options.__struct_fields__ if name in fields}
+    if envelope.max_completion_tokens:
+        options["max_tokens"] = envelope.max_completion_tokens
+    if envelope.vllm_xargs:
+        options.setdefault("no_repeat_ngram_size", envelope.vllm_xargs.no_repeat_ngram_size)
+    include_usage = bool(envelope.stream_options and envelope.stream_options.include_usage)
+    return Call(envelope.model, source, options, envelope.stream, include_usage)

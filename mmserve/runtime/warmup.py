@@ -45,7 +45,7 @@ def warm_up_encoder(encoder: Encoder, tower: Tower, limits: SliceLimits) -> None
 
 
 def warm_up_decoder(runner: Runner, limits: Limits) -> None:
-    """The longest and the widest prefill, then the largest and the smallest decode, all in the scratch block."""
+    """The longest and widest prefill, then the largest and smallest decode, all in the scratch block."""
     rows = list(range(limits.max_rows))
     job = Job(Sequence(0, [0], 1), Prompt([0]), EVERY_OPTION)
     for row in rows:

@@ -50,7 +50,7 @@ class Scheduler:
         sequence.row, sequence.blocks, sequence.num_launched, sequence.is_decoding = None, [], 0, False
 
     def admit(self) -> list[Sequence]:
-        """Give rows and blocks to waiting sequences, strictly by rank so that a long one is not passed over."""
+        """Give rows and blocks to waiting sequences, strictly by rank so that no long one starves."""
         admitted = []
         while self.waiting and self._free_rows:
             sequence = self.waiting[0]

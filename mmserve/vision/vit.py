@@ -80,7 +80,7 @@ class Vit:
         self._kernels, self._shape, self._layers = kernels, shape, layers
 
     def run(self, x: Tensor, lengths: list[int]) -> Resumable[Tensor]:
-        """x: [patches, width], packed; attention stays within each of `lengths`. Pauses after each half-layer."""
+        """x: [patches, width], packed; attention stays within each of `lengths`. Pauses each half-layer."""
         heads = self._shape.num_heads
         scale = (self._shape.width // heads) ** -0.5
         residual = None

@@ -1,0 +1,115 @@
+"""The `mmserve` command. Heavy modules are imported by the subcommand that needs them."""
+
+import argparse
+import logging
+import os
+import sys
+from dataclasses import fields
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any, get_args, get_type_hints
+
+import uvloop
+
+from mmserve.bench.load import BenchError
+from mmserve.bench.run import BenchConfig, bench
+from mmserve.config import EngineConfig
+from mmserve.documents.pages import DocumentError, parse_page_ranges
+from mmserve.engine import Engine
+from mmserve.errors import EngineError, LoadError
+from mmserve.server.settings import ServerConfig
+
+DEFAULT_MODEL = "ibm-granite/granite-docling-258M"
+INTERRUPTED = 130
+
+
+def add_flags(parser: argparse.ArgumentParser, config_type: type, title: str) -> None:
+    group, hints = parser.add_argument_group(title), get_type_hints(config_type)
+    for item in fields(config_type):
+        kind, *_ = get_args(hints[item.name]) or [hints[item.name]]
+        flag, text = "--" + item.name.replace("_", "-"), item.metadata["help"]
+        text += "" if item.default is None else " (default: %(default)s)"
+        if kind is bool:
+            group.add_argument(flag, action=argparse.BooleanOptionalAction, default=item.default, help=text)
+        else:
+            group.add_argument(
+                flag, type=kind, default=item.default, choices=item.metadata.get("choices"), help=text
+            )
+
+
+def settings(args: argparse.Namespace, config_type: type) -> dict[str, Any]:
+    values = {item.name: getattr(args, item.name) for item in fields(config_type)}
+    if "api_key" in values:
+        values["api_key"] = values["api_key"] or os.environ.get("MMSERVE_API_KEY")
+    return values
+
+
+async def run_serve(args: argparse.Namespace) -> bool:
+    from mmserve.server.run import serve
+
+    await serve(
+        args.model, EngineConfig(**settings(args, EngineConfig)), ServerConfig(**settings(args, ServerConfig))
+    )
+    return True
+
+
+async def run_parse(args: argparse.Namespace) -> bool:
+    from mmserve.documents.parse import Parser, output_paths
+
+    ranges = None if args.pages is None else parse_page_ranges(args.pages)
+    targets = output_paths(args.inputs, args.output)
+    async with Engine(args.model, **settings(args, EngineConfig)) as engine:
+        return await Parser(engine, ranges).run(targets)
+
+
+async def run_bench(args: argparse.Namespace) -> bool:
+    return await bench(args.url, args.inputs, BenchConfig(**settings(args, BenchConfig)))
+
+
+def build_parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="mmserve", description="Serve small vision-language models.")
+    parser.add_argument("--version", action="version", version=version("mmserve"))
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+
+    def add_command(name: str, run: Any, summary: str) -> argparse.ArgumentParser:
+        # An abbreviated flag would stop working when a later release added its twin.
+        command = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
+        command.set_defaults(run=run)
+        return command
+
+    command = add_command("serve", run_serve, "run the OpenAI-compatible server")
+    command.add_argument("model", metavar="MODEL", help="hub id or folder")
+    add_flags(command, ServerConfig, "server")
+    add_flags(command, EngineConfig, "engine")
+
+    command = add_command("parse", run_parse, "turn documents into Markdown")
+    command.add_argument("inputs", metavar="INPUT", nargs="+", type=Path, help="PDF or image files")
+    command.add_argument("-o", "--output", metavar="DIR", required=True, type=Path, help="gets <stem>.md")
+    command.add_argument("--model", default=DEFAULT_MODEL, help="hub id or folder (default: %(default)s)")
+    command.add_argument("--pages", help="such as 1-3,7; default: all")
+    add_flags(command, EngineConfig, "engine")
+
+    command = add_command("bench", run_bench, "measure any OpenAI-style server")
+    command.add_argument(
+        "inputs",
+        metavar="INPUT",
+        nargs="*",
+        type=Path,
+        help="pages, or folders of them; default: random text",
+    )
+    command.add_argument("--url", required=True, help="the server, such as http://127.0.0.1:8000")
+    add_flags(command, BenchConfig, "load")
+    return parser
+
+
+def main(argv: list[str] | None = None) -> int:
+    args = build_parser().parse_args(argv)
+    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", datefmt="%H:%M:%S")
+    logging.getLogger("mmserve").setLevel(logging.INFO)
+    try:
+        return 0 if uvloop.run(args.run(args)) else 1
+    except (LoadError, EngineError, DocumentError, BenchError, OSError) as error:
+        print(f"mmserve: {error}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        return INTERRUPTED

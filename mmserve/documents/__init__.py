@@ -1,0 +1,1 @@
+"""Files to pages, pages to model output, model output to Markdown."""

@@ -1,0 +1,3 @@
+"""What document models expect to be asked."""
+
+DOCTAGS_PROMPT = "Convert this page to docling."

@@ -1,0 +1,44 @@
+import os
+from pathlib import Path
+
+import pytest
+from hypothesis import settings
+
+import mmserve
+from tests.checkpoints import save_idefics3
+from tests.oracle import Oracle
+from tests.servers import serving
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def tiny_vlm(tmp_path_factory):
+    return save_idefics3(tmp_path_factory.mktemp("idefics3"))
+
+
+@pytest.fixture(scope="session")
+def oracle(tiny_vlm):
+    return Oracle(tiny_vlm)
+
+
+@pytest.fixture(scope="session")
+async def engine(tiny_vlm):
+    async with mmserve.Engine(tiny_vlm, device="cpu", overlap=True) as engine:
+        yield engine
+
+
+@pytest.fixture(scope="session")
+def server(tiny_vlm):
+    with serving(
+        tiny_vlm, "--device", "cpu", "--served-model-name", "mineru", "--max-body-mb", "2"
+    ) as server:
+        yield server
+
+
+@pytest.fixture(scope="session")
+def pages():
+    if not (folder := os.environ.get("MMSERVE_TEST_PAGES")):
+        pytest.skip("MMSERVE_TEST_PAGES names no folder of reference pages")
+    return Path(folder)

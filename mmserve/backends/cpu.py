@@ -9,10 +9,15 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from mmserve.backends.cache import Attend, Batch, CacheShape, KVCache
-from mmserve.backends.portable import Backend
+from mmserve.backends.portable import QUICK_GELU_SLOPE, Backend
 from mmserve.vision.kernels import Activation, Layer, Norm
 
-ONEDNN_ACTIVATIONS = {None: ("none", ""), "gelu": ("gelu", "none"), "gelu_tanh": ("gelu", "tanh")}
+ONEDNN_ACTIVATIONS = {
+    None: ("none", ""),
+    "gelu": ("gelu", "none"),
+    "gelu_tanh": ("gelu", "tanh"),
+    "quick_gelu": ("swish", ""),
+}
 
 
 def weighted_sums(table: Tensor, rows: Tensor, offsets: Tensor, weights: Tensor) -> Tensor:
@@ -121,10 +126,18 @@ class CpuBackend(Backend):
         """oneDNN, which fuses the activation and, unlike MKL, uses the widest kernels on AMD too."""
         if not (torch.backends.mkldnn.is_available() and torch.cpu._is_avx2_supported()):
             return super().bulk_linear(weight.float(), bias, activation)
-        packed = torch.ops.mkldnn._reorder_linear_weight(self.place(weight), self.tuning.slices.batch_patches)
-        bias = None if bias is None else self.place(bias)
+        # quick_gelu(x) is swish(slope * x) / slope.
+        slope = QUICK_GELU_SLOPE if activation == "quick_gelu" else 1
+        weight = self.place(weight).mul_(slope)
+        packed = torch.ops.mkldnn._reorder_linear_weight(weight, self.tuning.slices.batch_patches)
+        bias = None if bias is None else self.place(bias).mul_(slope)
         name, variant = ONEDNN_ACTIVATIONS[activation]
-        return lambda x: torch.ops.mkldnn._linear_pointwise(x, packed, bias, name, [], variant)
+
+        def linear(x: Tensor) -> Tensor:
+            out: Tensor = torch.ops.mkldnn._linear_pointwise(x, packed, bias, name, [], variant)
+            return out if slope == 1 else out.div_(slope)
+
+        return linear
 
     def rms_norm(self, weight: Tensor, eps: float) -> Norm:
         """torch has no fused RMSNorm on a CPU, and its composite one takes twice as many operators."""
@@ -144,6 +157,10 @@ class CpuBackend(Backend):
 
     def rotary_order(self, head_dim: int) -> Tensor:
         return torch.arange(head_dim).view(2, -1).T.flatten()
+
+    def rotation(self, angles: Tensor) -> Layer:
+        turns = torch.complex(angles.cos(), angles.sin())[:, None]
+        return lambda x: x.view(torch.complex64).mul_(turns).view(torch.float32)
 
     # NumPy's argmax and sort are vectorised, and over a vocabulary at least ten times as fast as torch's.
 

@@ -10,15 +10,17 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from mmserve.backends.cache import CacheShape, KVCache
+from mmserve.backends.cache import CacheShape, KVCache, rotate_halves
 from mmserve.vision.kernels import Activation, Event, Layer, Norm, SliceLimits
 
 # Runs a captured function again, given this step's KV lengths.
 Replay = Callable[[list[int]], None]
 
+QUICK_GELU_SLOPE = 1.702
 ACTIVATIONS: dict[Activation, Layer] = {
     "gelu": F.gelu,
     "gelu_tanh": partial(F.gelu, approximate="tanh"),
+    "quick_gelu": lambda x: x * torch.sigmoid(QUICK_GELU_SLOPE * x),
 }
 
 
@@ -101,6 +103,10 @@ class Backend:
     def rotary_order(self, head_dim: int) -> Tensor:
         """The order in which the cache wants a query or key head's channels."""
         return torch.arange(head_dim)
+
+    def rotation(self, angles: Tensor) -> Layer:
+        """A tower's RoPE. angles: [T, D / 2] float32. The layer takes [T, heads, D], and may overwrite it."""
+        return partial(rotate_halves, cos=angles.cos()[:, None], sin=angles.sin()[:, None])
 
     def segment_attention(self, q: Tensor, k: Tensor, v: Tensor, lengths: list[int], scale: float) -> Tensor:
         """Full attention within each run of `lengths`. q, k, v and the result: [T, heads, D]."""

@@ -18,6 +18,7 @@ MAX_SLICES_IN_FLIGHT = 2
 @dataclass(eq=False)
 class Job:
     rank: tuple[int, int]
+    images: list[PreparedImage]
     pending: deque[Tile]
     features: list[Tensor] = field(default_factory=list)
 
@@ -35,7 +36,7 @@ class Encoder:
         return bool(self._jobs or self._launched)
 
     def add(self, request_id: int, images: list[PreparedImage], rank: tuple[int, int]) -> None:
-        self._jobs[request_id] = Job(rank, deque(tile for image in images for tile in image.tiles))
+        self._jobs[request_id] = Job(rank, images, deque(tile for image in images for tile in image.tiles))
 
     def discard(self, request_id: int) -> None:
         self._jobs.pop(request_id, None)
@@ -103,7 +104,13 @@ class Encoder:
                 self._jobs[request_id].features.append(features)
         for request_id, job in list(self._jobs.items()):
             if not job.pending:
-                self._finish(request_id, torch.cat(job.features))
+                self._finish(request_id, self._assemble(job))
+
+    def _assemble(self, job: Job) -> Tensor:
+        features, pieces = iter(job.features), []
+        for image in job.images:
+            pieces += self._tower.assemble(image, [next(features) for _ in image.tiles])
+        return torch.cat(pieces)
 
     def _finish(self, request_id: int, result: Tensor | Exception) -> None:
         del self._jobs[request_id]

@@ -28,6 +28,10 @@ class PreparedImage:
     tiles: list[Tile]
     # What stands for the image in the prompt: text, and counts of embeddings.
     layout: list[str | int]
+    # (rows, columns) of tiles, for a tower that joins them in `assemble`.
+    tile_grid: tuple[int, int] | None = None
+    # (rows, columns) of embeddings, for a decoder that gives them positions in two dimensions (M-RoPE).
+    token_grid: tuple[int, int] | None = None
 
 
 class Tower(ABC):
@@ -40,6 +44,10 @@ class Tower(ABC):
     @abstractmethod
     def encode(self, patches: Tensor, grids: list[tuple[int, int]]) -> Resumable[list[Tensor]]:
         """patches: the tiles' uint8 patches, packed. Returns [tokens, decoder width] for each tile."""
+
+    def assemble(self, image: PreparedImage, features: list[Tensor]) -> list[Tensor]:
+        """An image's embeddings, in pieces of [tokens, width], from its tiles' outputs, which stay intact."""
+        return features
 
 
 class OptionError(ValueError):

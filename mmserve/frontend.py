@@ -232,7 +232,7 @@ class Frontend:
             self._loop.call_soon_threadsafe(callback)
 
     def on_ready(self, loaded: Loaded) -> None:
-        self._from_device_thread(lambda: self._loading.done() or self._loading.set_result(loaded))
+        self._from_device_thread(lambda: None if self._loading.done() else self._loading.set_result(loaded))
 
     def on_progress(self, progress: list[Progress]) -> None:
         self._from_device_thread(partial(self._receive, progress))

@@ -1,6 +1,6 @@
 """A page's model output as Markdown."""
 
-from docling_core.types.doc.document import DoclingDocument, DocTagsDocument
+from docling_core.types.doc import DoclingDocument, DocTagsDocument
 from PIL.Image import Image
 
 

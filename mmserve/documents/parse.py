@@ -47,7 +47,8 @@ class Parser:
         return self._num_problems == 0
 
     async def _start_pages(self, path: Path, tasks: asyncio.TaskGroup) -> list[asyncio.Task[str]]:
-        pages, started = read_pages(path, self._ranges), []
+        pages = read_pages(path, self._ranges)
+        started: list[asyncio.Task[str]] = []
         while True:
             await self._slots.acquire()
             try:

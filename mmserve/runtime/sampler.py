@@ -51,7 +51,7 @@ class Sampler:
         """A place is a position that gets a token: a row times its width. Row `max_rows` is for padding."""
         self._backend, self._vocab_size = backend, vocab_size
         self._settings = np.tile(
-            np.float32(settings_row(Options(temperature=0), vocab_size)), (max_rows + 1, 1)
+            np.array(settings_row(Options(temperature=0), vocab_size), np.float32), (max_rows + 1, 1)
         )
         self._seeds = np.zeros(max_rows + 1, np.uint64)
         self.adjusting_rows: set[int] = set()

@@ -6,7 +6,7 @@ import struct
 
 import numpy as np
 import pybase64
-from PIL import Image, ImageOps, ImageStat, UnidentifiedImageError
+from PIL import ExifTags, Image, ImageOps, ImageStat, UnidentifiedImageError
 
 FORMATS = ("JPEG", "PNG", "WEBP", "TIFF", "GIF", "BMP", "AVIF")
 MAX_PIXELS = 80_000_000  # above an A3 page at 600 dpi
@@ -54,7 +54,7 @@ def to_upright_rgb(image: Image.Image) -> Image.Image:
     """Decodes the image. The argument is left as it was, and may be what is returned."""
     try:
         image.load()
-        if image.getexif().get(ImageOps.ExifTags.Base.Orientation, 1) != 1:
+        if image.getexif().get(ExifTags.Base.Orientation, 1) != 1:
             image = ImageOps.exif_transpose(image)
     except DECODER_ERRORS as error:
         raise ImageError("it is truncated or damaged; send the whole file") from error

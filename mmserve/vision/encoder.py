@@ -2,12 +2,14 @@
 
 import time
 from collections import deque
+from collections.abc import Hashable
 from dataclasses import dataclass, field
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from mmserve.vision.cache import EmbeddingCache
 from mmserve.vision.kernels import Event, Kernels, SliceLimits
 from mmserve.vision.tower import PreparedImage, Resumable, Tile, Tower
 
@@ -19,12 +21,14 @@ MAX_SLICES_IN_FLIGHT = 2
 class Job:
     rank: tuple[int, int]
     images: list[PreparedImage]
-    pending: deque[Tile]
-    features: list[Tensor] = field(default_factory=list)
+    keys: list[Hashable]  # of the images' tiles, in order
+    missing: dict[Hashable, Tile] = field(default_factory=dict)
+    features: dict[Hashable, Tensor] = field(default_factory=dict)
 
 
 class Encoder:
-    def __init__(self, tower: Tower, kernels: Kernels, limits: SliceLimits) -> None:
+    def __init__(self, tower: Tower, kernels: Kernels, limits: SliceLimits, cache_bytes: int = 0) -> None:
+        self._cache = EmbeddingCache(cache_bytes)
         self._tower, self._kernels, self._limits = tower, kernels, limits
         self._jobs: dict[int, Job] = {}
         self._batch: Resumable[None] | None = None
@@ -36,7 +40,16 @@ class Encoder:
         return bool(self._jobs or self._launched)
 
     def add(self, request_id: int, images: list[PreparedImage], rank: tuple[int, int]) -> None:
-        self._jobs[request_id] = Job(rank, images, deque(tile for image in images for tile in image.tiles))
+        tiles = [tile for image in images for tile in image.tiles]
+        job = self._jobs[request_id] = Job(rank, images, [tile.key or object() for tile in tiles])
+        for key, tile in zip(job.keys, tiles, strict=True):
+            if tile.key and (cached := self._cache.get(tile.key)) is not None:
+                job.features[key] = cached
+            else:
+                job.missing[key] = tile
+        if not job.missing:
+            with self._kernels.side_stream():
+                self._finish(request_id, self._assemble(job))
 
     def discard(self, request_id: int) -> None:
         self._jobs.pop(request_id, None)
@@ -79,35 +92,41 @@ class Encoder:
                 self._kernels.adopt(result, event)
         return [(request_id, result) for request_id, result, _ in done]
 
-    def _pack(self) -> list[tuple[int, Tile]]:
-        batch: list[tuple[int, Tile]] = []
+    def _pack(self) -> dict[Hashable, Tile]:
+        batch: dict[Hashable, Tile] = {}
         room = self._limits.batch_patches
-        for request_id, job in sorted(self._jobs.items(), key=lambda item: item[1].rank):
-            while job.pending:
-                room -= len(job.pending[0].patches)
+        for job in sorted(self._jobs.values(), key=lambda job: job.rank):
+            for key, tile in job.missing.items():
+                room -= 0 if key in batch else len(tile.patches)
                 if batch and room < 0:
                     return batch
-                batch.append((request_id, job.pending.popleft()))
+                batch[key] = tile
         return batch
 
     def _encode_batch(self) -> Resumable[None]:
-        owners, tiles = zip(*self._pack(), strict=True)
+        batch = self._pack()
         try:
-            patches = self._kernels.upload(torch.from_numpy(np.concatenate([tile.patches for tile in tiles])))
-            outputs = yield from self._tower.encode(patches, [tile.grid for tile in tiles])
+            patches = torch.from_numpy(np.concatenate([tile.patches for tile in batch.values()]))
+            grids = [tile.grid for tile in batch.values()]
+            outputs = yield from self._tower.encode(self._kernels.upload(patches), grids)
         except (torch.OutOfMemoryError, MemoryError) as error:
-            for request_id in self._jobs.keys() & owners:
-                self._finish(request_id, error.with_traceback(None))
+            for request_id, job in list(self._jobs.items()):
+                if job.missing.keys() & batch.keys():
+                    self._finish(request_id, error.with_traceback(None))
             return
-        for request_id, features in zip(owners, outputs, strict=True):
-            if request_id in self._jobs:
-                self._jobs[request_id].features.append(features)
+        encoded = dict(zip(batch, outputs, strict=True))
+        for key, tile in batch.items():
+            if tile.key:
+                self._cache.put(tile.key, encoded[key])
         for request_id, job in list(self._jobs.items()):
-            if not job.pending:
+            for key in job.missing.keys() & encoded.keys():
+                job.features[key] = encoded[key]
+                del job.missing[key]
+            if not job.missing:
                 self._finish(request_id, self._assemble(job))
 
     def _assemble(self, job: Job) -> Tensor:
-        features, pieces = iter(job.features), []
+        features, pieces = (job.features[key] for key in job.keys), []
         for image in job.images:
             pieces += self._tower.assemble(image, [next(features) for _ in image.tiles])
         return torch.cat(pieces)

@@ -21,6 +21,7 @@ class Tile:
 
     patches: NDArray[np.uint8]  # [num_patches, patch * patch * 3], each as (y, x, channel)
     grid: tuple[int, int]  # in patches: (rows, columns)
+    key: bytes | None = None  # equal for tiles that may share embeddings
 
 
 @dataclass

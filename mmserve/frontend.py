@@ -13,6 +13,7 @@ from typing import Any
 
 from mmserve.admission import Admission
 from mmserve.config import EngineConfig
+from mmserve.drafting import DrafterFactory
 from mmserve.errors import EngineError, InvalidRequest, LoadError
 from mmserve.messages import Chat, Message
 from mmserve.metrics import Metrics
@@ -20,9 +21,11 @@ from mmserve.prompt import PromptBuilder
 from mmserve.request import Delta, Options, Reply, parse_options
 from mmserve.runtime.job import Job, Progress, Prompt
 from mmserve.runtime.worker import Loaded, Worker
+from mmserve.scheduling.drafter import Drafter
 from mmserve.scheduling.ngrams import NgramBan
 from mmserve.scheduling.sequence import Sequence
 from mmserve.text import ReplyWriter
+from mmserve.vision.cache import name_tiles
 
 logger = logging.getLogger(__name__)
 
@@ -76,6 +79,10 @@ class Frontend:
         self._worker.start()
         loaded = await self._loading
         builder = PromptBuilder(loaded.model, loaded.limits.max_model_len)
+        sizes = loaded.model.decoder.vocab_size, loaded.limits.max_model_len
+        self._drafters = await asyncio.to_thread(
+            DrafterFactory, loaded.model.tokenizer.backend_tokenizer, *sizes
+        )
         # Compiles the chat template. Its complaints are for a real request to hear.
         with suppress(InvalidRequest):
             await self._admission.run(
@@ -149,7 +156,7 @@ class Frontend:
     async def _submit(self, request_id: int, source: Source, options: Options, inbox: Inbox) -> ReplyWriter:
         loaded, builder = self.require_ready()
         with self.metrics.preparing.track_inprogress():
-            prompt = await self._admission.run(
+            prompt, drafter = await self._admission.run(
                 (options.priority, request_id), partial(self._build, builder, source, options)
             )
         self.require_ready()
@@ -164,6 +171,7 @@ class Frontend:
                 () if options.ignore_eos else loaded.model.eos_ids
             ),
             ngram_ban=NgramBan(options.no_repeat_ngram_size) if options.no_repeat_ngram_size else None,
+            drafter=drafter,
             awaits_images=bool(prompt.images),
         )
         inbox.pixel_bytes = sum(tile.patches.nbytes for image in prompt.images for tile in image.tiles)
@@ -174,11 +182,14 @@ class Frontend:
         context = [] if isinstance(source, Chat) else prompt.tokens[-4:]
         return ReplyWriter(loaded.model.tokenizer.backend_tokenizer, options, len(prompt.tokens), context)
 
-    def _build(self, builder: PromptBuilder, source: Source, options: Options) -> Prompt:
+    def _build(self, builder: PromptBuilder, source: Source, options: Options) -> tuple[Prompt, Drafter]:
         with self.metrics.stage.labels("preprocess").time():
             if isinstance(source, Chat):
-                return builder.from_messages(source.messages, options)
-            return builder.from_text(source) if isinstance(source, str) else builder.from_tokens(source)
+                prompt = builder.from_messages(source.messages, options)
+            else:
+                prompt = builder.from_text(source) if isinstance(source, str) else builder.from_tokens(source)
+            name_tiles(prompt.images, options.cache_salt)
+            return prompt, self._drafters.create(prompt, options)
 
     def _release(self, request_id: int) -> None:
         if inbox := self._inboxes.pop(request_id, None):

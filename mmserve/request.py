@@ -23,6 +23,23 @@ StopString = Annotated[str, Meta(max_length=1024)]
 T = TypeVar("T")
 
 
+class TextPart(msgspec.Struct):
+    type: Literal["text"]
+    text: str
+
+
+class PredictedContent(msgspec.Struct):
+    """What the caller expects the reply to say. It feeds the drafter, never the prompt."""
+
+    type: Literal["content"]
+    content: str | list[TextPart]
+
+    @property
+    def text(self) -> str:
+        text = self.content if isinstance(self.content, str) else "".join(part.text for part in self.content)
+        return text.encode(errors="replace").decode()  # the tokenizer refuses lone surrogates
+
+
 class Options(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     """One request's options, spelt as in the OpenAI and vLLM APIs."""
 
@@ -48,6 +65,8 @@ class Options(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=T
     priority: Int64 = 0
     add_generation_prompt: bool = True
     mm_processor_kwargs: dict[str, Any] = {}
+    prediction: PredictedContent | None = None
+    cache_salt: Annotated[str, Meta(max_length=1024)] = ""
 
     @property
     def is_greedy(self) -> bool:
@@ -100,6 +119,8 @@ class Logprob:
 class Usage:
     prompt_tokens: int
     completion_tokens: int
+    accepted_prediction_tokens: int = 0
+    rejected_prediction_tokens: int = 0
 
     @property
     def total_tokens(self) -> int:

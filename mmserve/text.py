@@ -96,7 +96,7 @@ class ReplyWriter:
                 self._logprob(token, score) for token, score in zip(tokens, scores, strict=False)
             ]
         if reason:
-            delta.usage = Usage(self._num_prompt_tokens, self._num_tokens)
+            delta.usage = Usage(self._num_prompt_tokens, self._num_tokens, *progress[-1].predicted)
         return delta
 
     def _until_stop(self, stops: StopFinder, tokens: list[int], is_last: bool) -> tuple[str, int]:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from dataclasses import replace
 
 import numpy as np
 import torch
@@ -104,6 +105,8 @@ class CpuCache(KVCache):
 class CpuBackend(Backend):
     name = "cpu"
     cache_type = CpuCache
+    # Nothing is captured, and every padded place costs time, so all widths are on offer.
+    tuning = replace(Backend.tuning, block_size=128, draft_widths=(2, 3, 4, 5, 6, 7, 8))
 
     def embedding(self, weight: Tensor) -> Layer:
         table = weight.clone()

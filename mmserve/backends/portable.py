@@ -35,6 +35,7 @@ class Tuning:
     decode_share: float
     slices: SliceLimits
     is_asynchronous: bool  # launches return before the work is done
+    draft_widths: tuple[int, ...] = (4, 8)  # each is a graph for every row bucket that may draft
 
 
 class FinishedEvent:

@@ -49,11 +49,18 @@ def fresh_png(image: Image, rng: random.Random) -> str:
     return "data:image/png;base64," + pybase64.b64encode_as_string(file.getvalue())
 
 
-def page_bodies(pages: list[Page], count: int, prompt: str, rng: random.Random) -> list[Body]:
+def page_bodies(pages: list[Page], count: int, prompt: str, predict: bool, rng: random.Random) -> list[Body]:
     bodies = []
     for page in islice(cycle(pages), count):
         image = {"type": "image_url", "image_url": {"url": fresh_png(page.image, rng)}}
-        bodies.append({"messages": [{"role": "user", "content": [image, {"type": "text", "text": prompt}]}]})
+        body: Body = {
+            "messages": [{"role": "user", "content": [image, {"type": "text", "text": prompt}]}],
+            # The new pixels touch one tile only; the salt keeps the others out of a cache of tiles.
+            "cache_salt": rng.randbytes(16).hex(),
+        }
+        if predict and page.text:
+            body["prediction"] = page.as_prediction()
+        bodies.append(body)
     return bodies
 
 

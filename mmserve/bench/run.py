@@ -24,6 +24,7 @@ class BenchConfig:
     model: str | None = setting(None, "model name to send; default: the server's first")
     api_key: str | None = setting(None, "bearer key; default: $MMSERVE_API_KEY")
     prompt: str = setting(DOCTAGS_PROMPT, "text sent with each page")
+    prediction: bool = setting(True, "send a PDF page's text layer as the prediction")
     num_requests: int | None = setting(
         None, f"requests a pass; default: one a page, or {TEXT_REQUESTS}", above=0
     )
@@ -63,7 +64,7 @@ async def bench(url: str, paths: list[Path], config: BenchConfig) -> bool:
         for number in range(1, config.passes + 1):
             logger.info("pass %d of %d: %d requests", number, config.passes, count)
             if pages:
-                bodies = inputs.page_bodies(pages, count, config.prompt, rng)
+                bodies = inputs.page_bodies(pages, count, config.prompt, config.prediction, rng)
             else:
                 bodies = inputs.text_bodies(count, config.input_len, rng)
             # Every pass has the same arrival times, or they could not be compared.

@@ -8,6 +8,7 @@ from pathlib import Path
 import pypdfium2 as pdfium
 from PIL import Image, ImageSequence
 
+from mmserve.documents.text_layer import predicted_text
 from mmserve.vision import images
 
 PIXELS_PER_POINT = 2  # 144 dpi
@@ -24,6 +25,10 @@ class DocumentError(ValueError):
 class Page:
     number: int
     image: Image.Image
+    text: str = ""  # from the PDF's text layer
+
+    def as_prediction(self) -> dict[str, str] | None:
+        return {"type": "content", "content": self.text} if self.text else None
 
 
 def parse_page_ranges(text: str) -> PageRanges:
@@ -69,7 +74,9 @@ def read_pdf(path: Path, ranges: PageRanges | None) -> Iterator[Page]:
                 scale = min(PIXELS_PER_POINT, MAX_SIDE_PIXELS / max(page.get_size()))
                 with closing(page.render(scale=scale)) as bitmap:
                     image = bitmap.to_pil().convert("RGB")
-            yield Page(number, image)
+                with closing(page.get_textpage()) as layer:
+                    text = predicted_text(layer.get_text_range())
+            yield Page(number, image, text)
 
 
 def read_image(path: Path, ranges: PageRanges | None) -> Iterator[Page]:

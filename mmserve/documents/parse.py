@@ -66,7 +66,9 @@ class Parser:
     async def _parse_page(self, path: Path, page: Page) -> str:
         content = [{"type": "image", "image": page.image}, {"type": "text", "text": DOCTAGS_PROMPT}]
         try:
-            reply = await self._engine.chat([{"role": "user", "content": content}], temperature=0)
+            reply = await self._engine.chat(
+                [{"role": "user", "content": content}], temperature=0, prediction=page.as_prediction()
+            )
             markdown = await asyncio.to_thread(page_markdown, reply.text, page.image)
         except (InvalidRequest, EngineError, ValueError) as error:
             return self._flag(path, f"page {page.number} failed: {error}")

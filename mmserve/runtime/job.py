@@ -53,3 +53,4 @@ class Progress(NamedTuple):
     logprobs: list[RawLogprobs] | None = None
     finish_reason: FinishReason | None = None
     error: str | None = None
+    predicted: tuple[int, int] = (0, 0)  # the prediction's tokens so far: (accepted, rejected)

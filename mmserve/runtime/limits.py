@@ -19,6 +19,7 @@ class Limits:
     max_rows: int
     max_prefill_tokens: int
     block_size: int
+    draft_widths: tuple[int, ...] = ()
 
     @property
     def max_blocks_per_row(self) -> int:
@@ -39,6 +40,7 @@ def settle_limits(config: EngineConfig, decoder: Decoder, backend: Backend) -> L
         max_rows=config.max_num_seqs or tuning.max_num_seqs,
         max_prefill_tokens=config.max_num_batched_tokens or tuning.max_prefill_tokens,
         block_size=tuning.block_size,
+        draft_widths=tuning.draft_widths if config.drafts else (),
     )
 
 

@@ -115,7 +115,10 @@ class Pipeline:
             logprobs = None
             if (options := self._jobs[sequence.id].options).logprobs:
                 logprobs = sampler.read_logprobs(entry * plan.width, len(tokens), options.top_logprobs)
-            self._outbox.append(Progress(sequence.id, tokens, logprobs, sequence.finish_reason))
+            predicted = sequence.num_accepted, sequence.num_rejected
+            self._outbox.append(
+                Progress(sequence.id, tokens, logprobs, sequence.finish_reason, None, predicted)
+            )
             if sequence.finish_reason:
                 del self._jobs[sequence.id]
         self._stage_seconds["decode" if plan.is_decode else "prefill"].observe(seconds)

@@ -23,6 +23,10 @@ from mmserve.scheduling.blocks import SCRATCH_BLOCK
 from mmserve.scheduling.plan import Plan
 from mmserve.vision.kernels import Event
 
+# Beyond these a batch fills the device by itself, and drafting would hold up the host between steps.
+MAX_DRAFTING_ROWS = 16
+MAX_DRAFT_PLACES = 64
+
 
 @dataclass
 class Program:
@@ -41,7 +45,9 @@ class Runner:
     def __init__(self, decoder: Decoder, backend: Backend, limits: Limits) -> None:
         self._decoder, self._backend, self._limits = decoder, backend, limits
         self._buckets = backend.row_buckets(limits.max_rows)
-        self.decode_shapes = [(rows, 1) for rows in self._buckets]
+        self.decode_shapes = [
+            (rows, width) for rows in self._buckets for width in (1, *self.draft_widths(rows))
+        ]
         max_places = max(rows * width for rows, width in self.decode_shapes)
         self.sampler = Sampler(backend, decoder.vocab_size, limits.max_rows, max_places)
         max_tokens = max(max_places, limits.max_prefill_tokens)
@@ -56,6 +62,11 @@ class Runner:
         self._table_lengths = [0] * limits.max_rows
         self._position_offsets = np.zeros(limits.max_rows + 1, np.int64)
         self._adjusts = True  # a graph records the penalties; an eager step skips them when no row has any
+
+    def draft_widths(self, num_rows: int) -> list[int]:
+        bucket = self._buckets[bisect_left(self._buckets, num_rows)]
+        widths = self._limits.draft_widths if bucket <= MAX_DRAFTING_ROWS else ()
+        return [width for width in widths if bucket * width <= MAX_DRAFT_PLACES]
 
     def allocate_cache(self, num_blocks: int) -> None:
         """Also captures the decode graphs, which point into the cache: largest first, to share memory."""

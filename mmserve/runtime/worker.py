@@ -22,6 +22,7 @@ from mmserve.runtime.warmup import warm_up_decoder, warm_up_encoder
 from mmserve.scheduling.blocks import BlockPool
 from mmserve.scheduling.scheduler import Scheduler
 from mmserve.scheduling.share import TimeShare
+from mmserve.scheduling.widths import WidthPolicy
 from mmserve.vision.encoder import Encoder
 
 logger = logging.getLogger(__name__)
@@ -49,7 +50,9 @@ def build_pipeline(
     model = load_model(Checkpoint(name), backend)
     limits = settle_limits(config, model.decoder, backend)
     runner = Runner(model.decoder, backend, limits)
-    encoder = Encoder(model.tower, backend, tuning.slices) if model.tower else None
+    encoder = (
+        Encoder(model.tower, backend, tuning.slices, config.embedding_cache_mb << 20) if model.tower else None
+    )
 
     def warm_up(num_blocks: int) -> None:
         runner.allocate_cache(num_blocks)
@@ -74,7 +77,9 @@ def build_pipeline(
     share = TimeShare(
         config.decode_share or tuning.decode_share, tuning.prefill_seconds, limits.max_prefill_tokens
     )
-    scheduler = Scheduler(BlockPool(num_blocks, limits.block_size), limits.max_rows, share)
+    scheduler = Scheduler(
+        BlockPool(num_blocks, limits.block_size), limits.max_rows, share, WidthPolicy(runner.draft_widths)
+    )
     overlap = tuning.is_asynchronous if config.overlap is None else config.overlap
     return Pipeline(scheduler, runner, encoder, overlap, metrics, deliver), Loaded(model, limits)
 

@@ -2,9 +2,8 @@
 
 from dataclasses import dataclass, field
 
-# A decode row is its last token plus a draft, padded to one of these widths.
-WIDTHS = (1, 4, 8)
-MAX_WIDTH = WIDTHS[-1]
+# A decode row is its last token plus a draft, padded to the step's width.
+MAX_WIDTH = 8
 
 
 @dataclass(slots=True)

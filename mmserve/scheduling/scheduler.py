@@ -7,13 +7,15 @@ device runs steps in order, so their next owner cannot be overtaken.
 """
 
 from bisect import insort
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from operator import attrgetter
 
 from mmserve.scheduling.blocks import BlockPool
+from mmserve.scheduling.drafter import Draft
 from mmserve.scheduling.plan import MAX_WIDTH, Plan
 from mmserve.scheduling.sequence import Sequence
 from mmserve.scheduling.share import TimeShare
+from mmserve.scheduling.widths import WidthPolicy
 
 # Blocks are reserved before the running step's tokens are known: room for those, and for the next row.
 LOOKAHEAD = 2 * MAX_WIDTH
@@ -24,10 +26,12 @@ BY_RANK = attrgetter("rank")
 class Selection:
     is_decode: bool
     sequences: list[Sequence]
+    drafts: list[Draft] = field(default_factory=list)  # one for each sequence, or none at all
 
 
 class Scheduler:
-    def __init__(self, blocks: BlockPool, max_rows: int, share: TimeShare) -> None:
+    def __init__(self, blocks: BlockPool, max_rows: int, share: TimeShare, widths: WidthPolicy) -> None:
+        self._widths = widths
         self.blocks = blocks
         self.share = share
         self.waiting: list[Sequence] = []
@@ -99,6 +103,7 @@ class Scheduler:
         """Take `chosen` [entry][place]; return (entry, sequence, new tokens) for each that got any."""
         if plan.is_decode:
             self.share.spent_decoding(seconds)
+            self._widths.observe(len(plan.rows), plan.width, seconds)
         else:
             self.share.spent_prefilling(seconds, sum(map(len, plan.tokens)))
             self._prefill_in_flight = False
@@ -106,8 +111,7 @@ class Scheduler:
         for entry, sequence in enumerate(selection.sequences):
             # Otherwise it is in mid-prompt, or was aborted or preempted under the step.
             if sequence.is_decoding:
-                tokens = chosen[entry][:1]
-                sequence.append(tokens[0])
+                tokens = sequence.accept(chosen[entry], selection.drafts[entry] if selection.drafts else [])
                 progress.append((entry, sequence, tokens))
                 if sequence.finish_reason:
                     self.remove(sequence)
@@ -127,9 +131,11 @@ class Scheduler:
             self.num_preemptions += 1
 
     def _plan_decode(self, selection: Selection) -> Plan:
-        plan = Plan(is_decode=True)
-        for sequence in selection.sequences:
-            row = self._add_entry(plan, sequence, len(sequence.tokens) - 1, sequence.tokens[-1:], [])
+        width, selection.drafts = self._widths.propose(selection.sequences)
+        plan = Plan(is_decode=True, width=width)
+        for entry, sequence in enumerate(selection.sequences):
+            draft = [guess.token for guess in selection.drafts[entry]] if selection.drafts else []
+            row = self._add_entry(plan, sequence, len(sequence.tokens) - 1, sequence.tokens[-1:], draft)
             for token in sequence.tokens[sequence.num_counted :]:
                 plan.uncounted.append((row, token))
             sequence.num_counted = len(sequence.tokens)

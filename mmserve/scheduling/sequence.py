@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 
 from mmserve.request import FinishReason
+from mmserve.scheduling.drafter import Draft, Drafter
 from mmserve.scheduling.ngrams import NgramBan
 
 
@@ -15,6 +16,7 @@ class Sequence:
     min_new_tokens: int = 0
     stop_ids: frozenset[int] = frozenset()
     ngram_ban: NgramBan | None = None
+    drafter: Drafter | None = None
     awaits_images: bool = False
 
     num_prompt: int = field(init=False)
@@ -24,6 +26,9 @@ class Sequence:
     num_counted: int = 0  # tokens that the device's penalty counts hold
     is_decoding: bool = False
     finish_reason: FinishReason | None = None
+    # Drafted tokens that came from the caller's prediction, by how they fared.
+    num_accepted: int = 0
+    num_rejected: int = 0
 
     def __post_init__(self) -> None:
         self.num_prompt = len(self.tokens)
@@ -37,7 +42,23 @@ class Sequence:
     def num_generated(self) -> int:
         return len(self.tokens) - self.num_prompt
 
-    def append(self, token: int) -> None:
+    def draft(self, limit: int) -> Draft:
+        room = self.max_new_tokens - self.num_generated - 1
+        return self.drafter.draft(self.tokens, min(limit, room)) if self.drafter else []
+
+    def accept(self, chosen: list[int], draft: Draft) -> list[int]:
+        """Take the model's tokens for as long as the draft that they followed was right."""
+        start = len(self.tokens)
+        self._append(chosen[0])
+        for place, guess in enumerate(draft):
+            if guess.token != chosen[place] or self.finish_reason:
+                self.num_rejected += sum(later.is_copied for later in draft[place:])
+                break
+            self.num_accepted += guess.is_copied
+            self._append(chosen[place + 1])
+        return self.tokens[start:]
+
+    def _append(self, token: int) -> None:
         self.tokens.append(token)
         if self.ngram_ban:
             self.ngram_ban.push(token)

@@ -1,0 +1,37 @@
+"""Gives each request its drafter. Runs in the thread pool."""
+
+from typing import Any
+
+from mmserve.request import Options
+from mmserve.runtime.job import Prompt
+from mmserve.scheduling.drafter import Drafter, Prediction, Vocabulary
+
+SPACE_MARKS = ("Ġ", "▁")  # how byte-level and SentencePiece vocabularies spell a leading space
+LINE_BREAKS = ("Ċ", "<0x0A>", "\n")
+CHARACTERS_PER_TOKEN = 8  # generous for any ordinary text
+
+
+class DrafterFactory:
+    def __init__(self, tokenizer: Any, vocab_size: int, max_model_len: int) -> None:
+        ids = {text: token for text, token in tokenizer.get_vocab().items() if token < vocab_size}
+        self._tokenizer, self._vocab_size, self._max_model_len = tokenizer, vocab_size, max_model_len
+        self._vocabulary = Vocabulary(
+            numbers=frozenset(token for text, token in ids.items() if text.isascii() and text.isdigit()),
+            bare={
+                token: ids[text[1:]]
+                for text, token in ids.items()
+                if text.startswith(SPACE_MARKS) and text[1:] in ids
+            },
+            line_breaks=frozenset(ids[text] for text in LINE_BREAKS if text in ids),
+        )
+
+    def create(self, prompt: Prompt, options: Options) -> Drafter:
+        prediction = None
+        if options.prediction:
+            # No reply outruns the context, so cutting the prediction there bounds its cost and loses little.
+            text = options.prediction.text[: CHARACTERS_PER_TOKEN * self._max_model_len]
+            [encoding] = self._tokenizer.encode_batch_fast([text], add_special_tokens=False)
+            tokens = [token for token in encoding.ids[: self._max_model_len] if token < self._vocab_size]
+            prediction = Prediction(tokens, self._vocabulary)
+        after_images = int(prompt.image_indices.max(initial=-1)) + 1
+        return Drafter(self._vocabulary, prediction, start=after_images)

@@ -1,0 +1,73 @@
+"""Chooses how wide a decode step is, by weighing what drafts promise against what wide steps have cost."""
+
+import time
+from collections import defaultdict
+from collections.abc import Callable
+
+from mmserve.scheduling.drafter import Draft
+from mmserve.scheduling.sequence import Sequence
+
+MEMORY = 0.97  # weight that a step's timing keeps after each later step
+PRIOR_COST = 0.1  # of one more place, as a share of a step
+PRIOR_WEIGHT = 0.02
+REQUIRED_GAIN = 1.03
+MAX_WASTED_SHARE = 0.01  # of decode time, on drafting that is then not used
+MAX_REST_STEPS = 256
+
+
+class StepCost:
+    """A running fit of seconds = base + slope * extra places.
+
+    When one width is all that it has seen lately it drifts back to its prior, so others get tried again.
+    """
+
+    def __init__(self) -> None:
+        self._count = self._extra = self._seconds = self._variance = self._covariance = 0.0
+
+    def observe(self, width: int, seconds: float) -> None:
+        if self._count > 4:
+            seconds = min(seconds, 4 * self.seconds(width))  # a stall says nothing about width
+        self._count += 1
+        weight = max(1 / self._count, 1 - MEMORY)
+        extra_off, seconds_off = width - 1 - self._extra, seconds - self._seconds
+        self._extra += weight * extra_off
+        self._seconds += weight * seconds_off
+        self._variance = (1 - weight) * (self._variance + weight * extra_off**2)
+        self._covariance = (1 - weight) * (self._covariance + weight * extra_off * seconds_off)
+
+    def seconds(self, width: int) -> float:
+        mean = self._seconds or 1.0
+        prior_slope = PRIOR_COST * mean / (1 + PRIOR_COST * self._extra)
+        slope = (self._covariance + PRIOR_WEIGHT * prior_slope) / (self._variance + PRIOR_WEIGHT)
+        slope = min(max(slope, 0.0), mean / (1 + self._extra))  # between free and a whole step a place
+        return mean + slope * (width - 1 - self._extra)
+
+
+class WidthPolicy:
+    def __init__(self, widths_for: Callable[[int], list[int]]) -> None:
+        """`widths_for(rows)` lists, in rising order, the widths above 1 that so many rows may have."""
+        self._widths_for = widths_for
+        self._costs: defaultdict[int, StepCost] = defaultdict(StepCost)
+        self._rest_steps = 0
+
+    def observe(self, num_rows: int, width: int, seconds: float) -> None:
+        self._costs[num_rows].observe(width, seconds)
+
+    def propose(self, sequences: list[Sequence]) -> tuple[int, list[Draft]]:
+        """The width, and unless that is 1, a draft for each sequence that fits it."""
+        self._rest_steps -= 1
+        if self._rest_steps >= 0 or not (widths := self._widths_for(len(sequences))):
+            return 1, []
+        started, cost = time.perf_counter(), self._costs[len(sequences)]
+        drafts = [sequence.draft(widths[-1] - 1) for sequence in sequences]
+
+        def tokens_per_second(width: int) -> float:
+            expected = sum(1 + sum(guess.chance for guess in draft[: width - 1]) for draft in drafts)
+            return expected / cost.seconds(width)
+
+        best = max(widths, key=tokens_per_second)
+        if tokens_per_second(best) > REQUIRED_GAIN * tokens_per_second(1):
+            return best, [draft[: best - 1] for draft in drafts]
+        wasted_share = (time.perf_counter() - started) / cost.seconds(1)
+        self._rest_steps = min(int(wasted_share / MAX_WASTED_SHARE), MAX_REST_STEPS)
+        return 1, []

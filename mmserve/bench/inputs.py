@@ -38,12 +38,16 @@ def load_pages(paths: list[Path], limit: int | None) -> list[Page]:
     return pages
 
 
-def fresh_png(image: Image, rng: random.Random) -> str:
+def freshen(image: Image, rng: random.Random) -> Image:
     """Redraws the lowest bits of eight corner pixels: invisible, but a new image to any hash."""
     image = image.copy()
     corner = image.crop((0, 0, min(8, image.width), 1))
     corner.frombytes(bytes(value ^ rng.getrandbits(1) for value in corner.tobytes()))
     image.paste(corner)
+    return image
+
+
+def png_url(image: Image) -> str:
     file = io.BytesIO()
     image.save(file, "PNG", compress_level=1)
     return "data:image/png;base64," + pybase64.b64encode_as_string(file.getvalue())
@@ -52,7 +56,7 @@ def fresh_png(image: Image, rng: random.Random) -> str:
 def page_bodies(pages: list[Page], count: int, prompt: str, predict: bool, rng: random.Random) -> list[Body]:
     bodies = []
     for page in islice(cycle(pages), count):
-        image = {"type": "image_url", "image_url": {"url": fresh_png(page.image, rng)}}
+        image = {"type": "image_url", "image_url": {"url": png_url(freshen(page.image, rng))}}
         body: Body = {
             "messages": [{"role": "user", "content": [image, {"type": "text", "text": prompt}]}],
             # The new pixels touch one tile only; the salt keeps the others out of a cache of tiles.

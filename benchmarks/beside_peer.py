@@ -1,0 +1,186 @@
+"""mmserve beside another OpenAI-style server, interleaved, on real pages. See docs/performance.md.
+
+Each section appends its measurements to a log; `report` prints medians and their ratios.
+"""
+
+import argparse
+import asyncio
+import json
+import random
+import time
+from collections import defaultdict
+from itertools import pairwise
+from pathlib import Path
+from statistics import median
+
+from mmserve.bench import inputs, load
+from mmserve.documents.pages import read_pages
+from mmserve.documents.prompts import DOCTAGS_PROMPT
+from tests.samples import REAL_MODEL
+from tests.servers import serving
+
+THREE = ["multi_page", "amt_handbook_sample", "mathfuncs"]
+FOUR = [*THREE, "code_and_formula"]
+# (measure, numerator, denominator)
+RATIOS = [
+    ("seconds", "page: peer", "page: image only"),
+    ("seconds", "page: peer", "page: text layer"),
+    ("first_token", "page: image only", "page: peer"),
+    ("decode", "page: image only", "page: peer"),
+    ("decode", "page: text layer", "page: peer"),
+    ("first_token", "page: second question", "page: image only"),
+    ("first_token", "sparse: mmserve", "sparse: peer"),
+    ("seconds", "four: peer", "four: mmserve"),
+    ("decode", "unrelated: drafts", "unrelated: no drafts"),
+    ("seconds", "eight: no drafts", "eight: drafts"),
+    ("seconds", "launch: later pass", "launch: first pass"),
+]
+
+
+class Comparison:
+    def __init__(self, args):
+        self.args, self.rng = args, random.Random()
+
+    def page(self, name):
+        return next(read_pages(self.args.pages / f"{name}.pdf"))
+
+    def body(self, name, predict=False, **fields):
+        [body] = inputs.page_bodies([self.page(name)], 1, DOCTAGS_PROMPT, predict, self.rng)
+        # The reference image exactly, so that both servers write the same text; the salt keeps it fresh.
+        body["messages"][0]["content"][0]["image_url"]["url"] = inputs.png_url(self.page(name).image)
+        return {**body, "temperature": 0, "max_tokens": 4096, "repeat_penalty": 1.0, **fields}
+
+    def record(self, label, case, **figures):
+        line = json.dumps({"label": label, "case": case, **figures})
+        print(line, flush=True)
+        with self.args.log.open("a") as log:
+            print(line, file=log)
+
+    def run(self, url, bodies, concurrency=None):
+        async def run():
+            async with load.connect(url, None) as client:
+                return await load.run_pass(client, bodies, concurrency or len(bodies), None, self.rng)
+
+        timings = asyncio.run(run())
+        assert not any(timing.error for timing in timings), [timing.error for timing in timings]
+        return timings
+
+    def measure(self, label, case, url, bodies, concurrency=None, names=()):
+        """`names` are the pages whose reference text the replies should equal."""
+        timings = self.run(url, bodies, concurrency)
+        first = timings[0]
+        references = [json.loads((self.args.pages / f"reference/{name}.json").read_text()) for name in names]
+        figures = {
+            "seconds": max(timing.ended for timing in timings) - min(timing.sent for timing in timings),
+            "first_token": first.arrivals[0] - first.sent,
+            "longest_pause": max((b - a for t in timings for a, b in pairwise(t.arrivals)), default=0),
+        }
+        if len(timings) == 1 and len(first.arrivals) > 1:
+            # The peer reports no usage in a stream, so both are credited with the reference's count.
+            count = len(references[0]["token_ids"]) if references else first.num_tokens
+            figures["decode"] = (count - 1) / (first.ended - first.arrivals[0])
+        if references:
+            figures["equals_reference"] = all(
+                t.text == r["text"] for t, r in zip(timings, references, strict=True)
+            )
+        self.record(label, case, **figures)
+
+    def pages(self):
+        with serving(REAL_MODEL) as ours:
+            for name in self.args.names or THREE:
+                plain = self.body(name)
+                self.measure("page: image only", name, ours.url, [plain], names=[name])
+                question = [
+                    plain["messages"][0]["content"][0],
+                    {"type": "text", "text": "What is the title?"},
+                ]
+                again = {**plain, "messages": [{"role": "user", "content": question}], "max_tokens": 1}
+                self.measure("page: second question", name, ours.url, [again])
+                self.measure("page: peer", name, self.args.peer, [plain], names=[name])
+                self.measure(
+                    "page: text layer", name, ours.url, [self.body(name, predict=True)], names=[name]
+                )
+
+    def sparse(self):
+        with serving(REAL_MODEL) as ours:
+            for _ in range(self.args.repeats):
+                for who, url in (("mmserve", ours.url), ("peer", self.args.peer)):
+                    self.measure(
+                        f"sparse: {who}", "ocr_test", url, [self.body("ocr_test")], names=["ocr_test"]
+                    )
+
+    def four(self):
+        with serving(REAL_MODEL) as ours:
+            self.measure("four: mmserve", "four", ours.url, [self.body(name) for name in FOUR], names=FOUR)
+            status = Path(f"/proc/{ours.process.pid}/status").read_text()
+            self.record(
+                "four: memory", "four", peak_gb=int(status.split("VmHWM:")[1].split()[0]) * 1024 / 1e9
+            )
+        self.measure("four: peer", "four", self.args.peer, [self.body(name) for name in FOUR], 1, FOUR)
+
+    def drafts(self):
+        """Images are cached beforehand: the ViT's time would hide a loss in decode."""
+        unrelated = self.page("dolma-page-1").as_prediction()
+        bodies = [self.body(name, max_tokens=200, cache_salt="") for name in THREE]
+        with serving(REAL_MODEL) as on, serving(REAL_MODEL, "--no-drafts") as off:
+            urls = {"drafts": on.url, "no drafts": off.url}
+            for url in urls.values():
+                self.run(url, [{**body, "max_tokens": 1} for body in bodies])
+            for name, body in zip(THREE, bodies, strict=True):
+                for mode, url in urls.items():
+                    self.measure(f"unrelated: {mode}", name, url, [{**body, "prediction": unrelated}])
+            for _ in range(self.args.repeats):
+                for mode, url in urls.items():
+                    self.measure(f"eight: {mode}", "eight", url, (bodies * 3)[:8])
+
+    def launch(self):
+        """Passes of two one-tile requests: the shorter the pass, the more a cold start would show."""
+        small = {"max_tokens": 48, "ignore_eos": True, "mm_processor_kwargs": {"do_image_splitting": False}}
+        for _ in range(self.args.repeats):
+            passes = [[self.body(name, **small) for name in THREE[:2]] for _ in range(4)]
+            started, case = time.perf_counter(), self.rng.randbytes(4).hex()
+            with serving(REAL_MODEL) as ours:
+                self.record("launch: ready", case, seconds=time.perf_counter() - started)
+                for number, bodies in enumerate(passes):
+                    self.measure(f"launch: {'later' if number else 'first'} pass", case, ours.url, bodies)
+
+    def report(self):
+        values = defaultdict(lambda: defaultdict(list))
+        for line in self.args.log.read_text().splitlines():
+            entry = json.loads(line)
+            label, case = entry.pop("label"), entry.pop("case")
+            for measure, value in entry.items():
+                values[label, measure][case].append(value)
+        medians = {}
+        for (label, measure), cases in sorted(values.items()):
+            medians[label, measure] = median(median(runs) for runs in cases.values())
+            runs = [value for runs in cases.values() for value in runs]
+            print(
+                f"{label:24} {measure:17} {medians[label, measure]:8.3f}  ({min(runs):.3f} to {max(runs):.3f}, n={len(runs)})"
+            )
+        for measure, above, below in RATIOS:
+            if (above, measure) in medians and (below, measure) in medians:
+                print(
+                    f"{measure}: {above} / {below} = {medians[above, measure] / medians[below, measure]:.3f}"
+                )
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument(
+        "sections", nargs="+", choices=["pages", "sparse", "four", "drafts", "launch", "report"]
+    )
+    parser.add_argument(
+        "--pages", type=Path, required=True, help="folder with NAME.pdf and reference/NAME.json"
+    )
+    parser.add_argument("--peer", default="http://127.0.0.1:8101")
+    parser.add_argument("--log", type=Path, default=Path("beside_peer.jsonl"))
+    parser.add_argument("--names", nargs="+", help="pages for the `pages` section")
+    parser.add_argument("--repeats", type=int, default=3)
+    args = parser.parse_args()
+    for section in args.sections:
+        getattr(Comparison(args), section)()
+
+
+if __name__ == "__main__":
+    main()

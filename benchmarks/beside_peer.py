@@ -155,9 +155,8 @@ class Comparison:
         for (label, measure), cases in sorted(values.items()):
             medians[label, measure] = median(median(runs) for runs in cases.values())
             runs = [value for runs in cases.values() for value in runs]
-            print(
-                f"{label:24} {measure:17} {medians[label, measure]:8.3f}  ({min(runs):.3f} to {max(runs):.3f}, n={len(runs)})"
-            )
+            spread = f"{min(runs):.3f} to {max(runs):.3f}, n={len(runs)}"
+            print(f"{label:24} {measure:17} {medians[label, measure]:8.3f}  ({spread})")
         for measure, above, below in RATIOS:
             if (above, measure) in medians and (below, measure) in medians:
                 print(

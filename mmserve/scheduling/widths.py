@@ -10,6 +10,7 @@ from mmserve.scheduling.sequence import Sequence
 MEMORY = 0.97  # weight that a step's timing keeps after each later step
 PRIOR_COST = 0.1  # of one more place, as a share of a step
 PRIOR_WEIGHT = 0.02
+MIN_SPREAD = 0.005
 REQUIRED_GAIN = 1.03
 MAX_WASTED_SHARE = 0.01  # of decode time, on drafting that is then not used
 MAX_REST_STEPS = 256
@@ -18,7 +19,7 @@ MAX_REST_STEPS = 256
 class StepCost:
     """A running fit of seconds = base + slope * extra places.
 
-    When one width is all that it has seen lately it drifts back to its prior, so others get tried again.
+    After a long run of narrow steps it drifts back to its hopeful prior, so wide ones get tried again.
     """
 
     def __init__(self) -> None:
@@ -34,6 +35,11 @@ class StepCost:
         self._seconds += weight * seconds_off
         self._variance = (1 - weight) * (self._variance + weight * extra_off**2)
         self._covariance = (1 - weight) * (self._covariance + weight * extra_off * seconds_off)
+
+    @property
+    def needs_narrow_step(self) -> bool:
+        """Wide steps alone cannot show what they cost beyond a narrow one."""
+        return self._variance < MIN_SPREAD * self._extra**2
 
     def seconds(self, width: int) -> float:
         mean = self._seconds or 1.0
@@ -59,6 +65,8 @@ class WidthPolicy:
         if self._rest_steps >= 0 or not (widths := self._widths_for(len(sequences))):
             return 1, []
         started, cost = time.perf_counter(), self._costs[len(sequences)]
+        if cost.needs_narrow_step:
+            return 1, []
         drafts = [sequence.draft(widths[-1] - 1) for sequence in sequences]
 
         def tokens_per_second(width: int) -> float:

@@ -1,0 +1,68 @@
+"""granite-docling-258M itself, downloaded from the hub."""
+
+import asyncio
+import json
+import subprocess
+
+import openai
+import pytest
+from PIL import Image
+
+from mmserve.documents.pages import read_pages
+from mmserve.documents.prompts import DOCTAGS_PROMPT
+from tests.samples import REAL_MODEL, SAMPLE_PDF, data_url, wire_user
+from tests.servers import MMSERVE, serving
+
+
+@pytest.fixture(scope="module")
+async def client():
+    with serving(REAL_MODEL, "--device", "cpu", "--served-model-name", "mineru") as server:
+        async with openai.AsyncOpenAI(
+            base_url=f"{server.url}/v1", api_key="-", max_retries=0, timeout=1500
+        ) as client:
+            yield client
+
+
+def test_parse_turns_a_pdf_into_markdown(tmp_path):
+    subprocess.run([*MMSERVE, "parse", SAMPLE_PDF, "-o", tmp_path, "--device", "cpu"], check=True)
+    markdown = (tmp_path / "sample.md").read_text()
+    assert markdown.startswith("## Reading a Page\n\nA document parser looks at the picture of a page")
+    assert "## Why speed matters\n\nAn archive holds millions of pages." in markdown
+
+
+async def test_the_openai_client_streams_one_tile(client):
+    image = next(read_pages(SAMPLE_PDF)).image.crop((100, 180, 1000, 480))
+    stream = await client.chat.completions.create(
+        model="mineru",
+        messages=[wire_user(data_url(image, "JPEG"), "<image>\nConvert code to text.")],
+        temperature=0,
+        max_tokens=100,
+        stream=True,
+        extra_body={"mm_processor_kwargs": {"do_image_splitting": False}},
+    )
+    text = "".join([chunk.choices[0].delta.content async for chunk in stream])
+    assert "looks at the picture of a page" in text
+
+
+async def assert_equals_reference(client, pages, name, **fields):
+    reference = json.loads((pages / f"reference/{name}.json").read_text())
+    messages = [wire_user(data_url(Image.open(pages / f"{name}.png")), DOCTAGS_PROMPT)]
+    reply = await client.chat.completions.create(model="mineru", messages=messages, temperature=0, **fields)
+    assert reply.choices[0].message.content == reference["text"]
+    assert (reply.usage.prompt_tokens, reply.usage.completion_tokens) == (
+        reference["prompt_tokens"],
+        len(reference["token_ids"]),
+    )
+    return reply
+
+
+async def test_four_reference_pages_at_once(pages, client):
+    names = ["mathfuncs", "code_and_formula", "ocr_test", "small_page_size"]
+    await asyncio.gather(*(assert_equals_reference(client, pages, name) for name in names))
+
+
+@pytest.mark.parametrize("name", ["multi_page", "amt_handbook_sample"])
+async def test_a_reference_page_alone_with_its_text_layer(pages, client, name):
+    prediction = next(read_pages(pages / f"{name}.pdf")).as_prediction()
+    usage = (await assert_equals_reference(client, pages, name, prediction=prediction)).usage
+    assert usage.completion_tokens_details.accepted_prediction_tokens > usage.completion_tokens / 4

@@ -57,6 +57,7 @@ class Frontend:
         self._request_ids = itertools.count()
         self._inboxes: dict[int, Inbox] = {}
         self._ready: tuple[Loaded, PromptBuilder] | None = None
+        self._loading: asyncio.Future[Loaded] | None = None
         self._not_ready_because = "the model is still loading; wait until /health answers 200"
 
     @property
@@ -75,9 +76,12 @@ class Frontend:
     async def start(self) -> None:
         """Returns once the model is loaded and warm."""
         self._loop = asyncio.get_running_loop()
-        self._loading: asyncio.Future[Loaded] = self._loop.create_future()
+        loading = self._loading = self._loop.create_future()
         self._worker.start()
-        loaded = await self._loading
+        try:
+            loaded = await loading
+        finally:
+            self._loading = None  # its result would keep the model alive after `close`
         builder = PromptBuilder(loaded.model, loaded.limits.max_model_len)
         sizes = loaded.model.decoder.vocab_size, loaded.limits.max_model_len
         self._drafters = await asyncio.to_thread(
@@ -231,8 +235,12 @@ class Frontend:
                 inbox.progress.append(Progress(request_id, [], error=reason))
                 inbox.changed.set()
 
+    def _finish_loading(self, loaded: Loaded) -> None:
+        if self._loading and not self._loading.done():
+            self._loading.set_result(loaded)
+
     def _die(self, error: BaseException) -> None:
-        if not self._loading.done():
+        if self._loading and not self._loading.done():
             self._loading.set_exception(error if isinstance(error, Exception) else LoadError(repr(error)))
         else:
             logger.error("the device thread died", exc_info=error)
@@ -243,7 +251,7 @@ class Frontend:
             self._loop.call_soon_threadsafe(callback)
 
     def on_ready(self, loaded: Loaded) -> None:
-        self._from_device_thread(lambda: None if self._loading.done() else self._loading.set_result(loaded))
+        self._from_device_thread(partial(self._finish_loading, loaded))
 
     def on_progress(self, progress: list[Progress]) -> None:
         self._from_device_thread(partial(self._receive, progress))

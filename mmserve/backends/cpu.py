@@ -1,5 +1,6 @@
 """The tuned float32 CPU back end. FBGEMM and oneDNN are used where torch has them, which is mostly on x86."""
 
+import ctypes
 import math
 from collections.abc import Callable
 from dataclasses import replace
@@ -107,6 +108,12 @@ class CpuBackend(Backend):
     cache_type = CpuCache
     # Nothing is captured, and every padded place costs time, so all widths are on offer.
     tuning = replace(Backend.tuning, block_size=128, draft_widths=(2, 3, 4, 5, 6, 7, 8))
+
+    def new_cache(self, shape: CacheShape, num_blocks: int) -> KVCache:
+        # Packing the weights leaves holes in the heap, which glibc keeps unless asked.
+        if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+            trim(0)
+        return super().new_cache(shape, num_blocks)
 
     def embedding(self, weight: Tensor) -> Layer:
         table = weight.clone()

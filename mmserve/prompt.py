@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 from jinja2 import TemplateError
+from numpy.typing import NDArray
 
 from mmserve.errors import InvalidRequest
 from mmserve.messages import ImagePart, Message
@@ -16,6 +17,23 @@ from mmserve.vision.tower import OptionError, PreparedImage
 
 # No token of a real vocabulary averages this long, so longer text is refused without being tokenised.
 MAX_CHARACTERS_PER_TOKEN = 128
+# Hides a placeholder that a user typed while the template runs, so that it never takes an image's place.
+# Messages cannot hold a lone surrogate.
+TYPED_PLACEHOLDER = "\ud800"
+
+
+def grid_positions(
+    num_tokens: int, indices: NDArray[np.int64], grids: list[tuple[int, int]]
+) -> NDArray[np.int64]:
+    """M-RoPE, [3, num_tokens]: an image spreads over the last two axes, and text goes on after its far edge."""
+    positions, done = np.tile(np.arange(num_tokens), (3, 1)), 0
+    for rows, columns in grids:
+        start, count = indices[done], rows * columns
+        offsets = np.indices((1, rows, columns)).reshape(3, count)
+        positions[:, start : start + count] = positions[0, start] + offsets
+        positions[:, start + count :] += max(rows, columns) - count
+        done += count
+    return positions
 
 
 class PromptBuilder:
@@ -37,45 +55,43 @@ class PromptBuilder:
         return Prompt(tokens)
 
     def from_messages(self, messages: list[Message], options: Options) -> Prompt:
-        parts = [part for message in messages for part in message.parts]
-        image_parts = [part for part in parts if isinstance(part, ImagePart)]
+        image_parts = [part for message in messages for part in message.parts if isinstance(part, ImagePart)]
         if image_parts and not self._tower:
             raise InvalidRequest("this model reads text only; remove the images", image_parts[0].field)
         text = self._apply_template(messages, options)
-        if not image_parts:
+        if not self._tower:
             return self.from_tokens(self._encode(text))
-        return self._with_images(text, parts, options)
+        return self._with_images(text, image_parts, options)
 
-    def _with_images(self, text: str, parts: list[str | ImagePart], options: Options) -> Prompt:
-        """Each placeholder is traced to its part, so one that a user typed never moves an image."""
+    def _with_images(self, text: str, parts: list[ImagePart], options: Options) -> Prompt:
         assert self._tower
         placeholder = self._tower.placeholder
-        owners = [
-            owner
-            for part in parts
-            for owner in ([None] * part.count(placeholder) if isinstance(part, str) else [part])
-        ]
         first, *followers = text.split(placeholder)
-        if len(followers) != len(owners):
+        if len(followers) != len(parts):
             raise InvalidRequest(
                 "the model's chat template has no place for an image in that message", "messages"
             )
         # A run of embeddings is tokenised as one placeholder and widened afterwards. 0 marks a typed one.
-        pieces, runs, prepared = [first], [], []
-        for owner, follower in zip(owners, followers, strict=True):
-            if owner:
-                prepared.append(self._prepare_image(owner, options))
-            for item in prepared[-1].layout if owner else [0]:
+        pieces, runs, prepared = [first], [0] * first.count(TYPED_PLACEHOLDER), []
+        for part, follower in zip(parts, followers, strict=True):
+            prepared.append(self._prepare_image(part, options))
+            for item in prepared[-1].layout:
                 pieces.append(item if isinstance(item, str) else placeholder)
                 runs += [item] if isinstance(item, int) else []
             pieces.append(follower)
+            runs += [0] * follower.count(TYPED_PLACEHOLDER)
             self._check_length(sum(runs))
-        tokens = np.array(self._encode("".join(pieces)))
+        ids = self._encode("".join(pieces).replace(TYPED_PLACEHOLDER, placeholder))
+        if not parts:
+            return self.from_tokens(ids)
+        tokens = np.array(ids)
         embeddings_at = np.zeros(len(tokens), np.int64)
         embeddings_at[tokens == self._tokenizer.backend_tokenizer.token_to_id(placeholder)] = runs
         repeats = np.maximum(embeddings_at, 1)
         prompt = self.from_tokens(tokens.repeat(repeats).tolist())
         prompt.images, prompt.image_indices = prepared, embeddings_at.repeat(repeats).nonzero()[0]
+        if grids := [image.token_grid for image in prepared if image.token_grid]:
+            prompt.positions = grid_positions(len(prompt.tokens), prompt.image_indices, grids)
         return prompt
 
     def _prepare_image(self, part: ImagePart, options: Options) -> PreparedImage:
@@ -113,7 +129,9 @@ class PromptBuilder:
         if not self._tower:
             return "\n".join(part for part in message.parts if isinstance(part, str))
         return [
-            {"type": "text", "text": part} if isinstance(part, str) else {"type": "image"}
+            {"type": "text", "text": part.replace(self._tower.placeholder, TYPED_PLACEHOLDER)}
+            if isinstance(part, str)
+            else {"type": "image"}
             for part in message.parts
         ]
 

@@ -1,4 +1,4 @@
-"""One decoder for Llama, Qwen2 and Qwen3, which differ only in biases and in norms on q and k."""
+"""One decoder for Llama, Qwen and ERNIE, which differ only in biases and in norms on q and k."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -13,7 +13,9 @@ from mmserve.models.rope import Rope
 from mmserve.models.weights import Weights
 from mmserve.vision.kernels import Layer, Norm
 
-DECODER_TYPES = ("llama", "qwen2", "qwen3")
+MROPE_TYPES = ("qwen2_vl_text", "qwen2_5_vl_text", "paddleocr_vl_text")
+DECODER_TYPES = ("llama", "qwen2", "qwen3", *MROPE_TYPES)
+DEFAULT_MROPE = {"mrope_section": [16, 24, 24]}
 
 
 @dataclass
@@ -50,7 +52,8 @@ class Decoder:
             config.num_hidden_layers, config.num_attention_heads, config.num_key_value_heads, head_dim
         )
         self._backend = backend
-        self._rope = Rope(config.rope_parameters, head_dim, backend)
+        rope_defaults = DEFAULT_MROPE if config.model_type in MROPE_TYPES else {}
+        self._rope = Rope(rope_defaults | config.rope_parameters, head_dim, backend)
         table = body.take("embed_tokens.weight", self.vocab_size, self.width)
         self.embed = backend.embedding(table)
         # As in transformers, a stored head wins over the flag.
@@ -80,8 +83,11 @@ class Decoder:
 
     def _load_layer(self, config: Any, weights: Weights) -> DecoderLayer:
         backend, shape, width, eps = self._backend, self.cache_shape, self.width, config.rms_norm_eps
-        out_bias, mlp_bias = getattr(config, "attention_bias", False), getattr(config, "mlp_bias", False)
-        qkv_bias = out_bias or config.model_type == "qwen2"
+        out_bias, mlp_bias = (
+            getattr(config, "use_bias" if config.model_type == "paddleocr_vl_text" else name, False)
+            for name in ("attention_bias", "mlp_bias")
+        )
+        qkv_bias = out_bias or config.model_type.startswith("qwen2")
         order = backend.rotary_order(shape.head_dim)
 
         def projection(name: str, heads: int, rotary: bool) -> list[Tensor | None]:

@@ -1,33 +1,68 @@
 """The supported architectures, and the loading of one."""
 
+import logging
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from copy import deepcopy
+from dataclasses import dataclass, field
 from typing import Any
 
 from transformers import AutoConfig
 
 from mmserve.backends.portable import Backend
 from mmserve.errors import LoadError
+from mmserve.models import mineru2
 from mmserve.models.checkpoint import Checkpoint
 from mmserve.models.decoder import Decoder
-from mmserve.models.weights import Weights
+from mmserve.models.weights import DummyWeights, Weights, open_weights
 from mmserve.vision.tower import Tower
 from mmserve.vision.towers.idefics3 import Idefics3Tower
+from mmserve.vision.towers.internvl import InternVlTower
+from mmserve.vision.towers.mineru2 import Mineru2Tower
+from mmserve.vision.towers.paddleocr_vl import PaddleOcrVlTower
+from mmserve.vision.towers.qwen2_vl import Qwen2VlTower, Qwen25VlTower
+
+logger = logging.getLogger(__name__)
+
+
+def read_config(checkpoint: Checkpoint) -> Any:
+    # transformers rewrites the nested parts of what it is given.
+    return AutoConfig.for_model(**deepcopy(checkpoint.config))
 
 
 @dataclass(frozen=True)
 class Family:
     tower: Callable[[Any, Mapping[str, Any], Weights, Backend], Tower] | None = None
     body_prefix: str = "model."
-    head_prefix: str = "lm_head."
+    # From the other prefixes under which versions of transformers save weights, to the ones read here.
+    renames: Mapping[str, str] = field(default_factory=dict)
+    # The rest is for a model that transformers does not know. The last two replace the checkpoint's own.
+    read_config: Callable[[Checkpoint], Any] = read_config
+    preprocessor: Mapping[str, Any] | None = None
+    chat_template: str | None = None
 
 
+QWEN_RENAMES = {"model.language_model.": "model.", "model.visual.": "visual."}
+INTERNVL_RENAMES = {
+    "language_model.lm_head.": "lm_head.",
+    "language_model.model.": "language_model.",
+    "model.": "",
+}
 FAMILIES = {
     "llama": Family(),
     "qwen2": Family(),
     "qwen3": Family(),
     "idefics3": Family(Idefics3Tower, "model.text_model."),
     "smolvlm": Family(Idefics3Tower, "model.text_model."),
+    "mineru2_qwen": Family(
+        Mineru2Tower,
+        read_config=mineru2.read_config,
+        preprocessor=mineru2.PREPROCESSOR,
+        chat_template=mineru2.CHAT_TEMPLATE,
+    ),
+    "qwen2_vl": Family(Qwen2VlTower, renames=QWEN_RENAMES),
+    "qwen2_5_vl": Family(Qwen25VlTower, renames=QWEN_RENAMES),
+    "paddleocr_vl": Family(PaddleOcrVlTower, renames=QWEN_RENAMES | {"model.projector.": "mlp_AR."}),
+    "internvl": Family(InternVlTower, "language_model.", INTERNVL_RENAMES),
 }
 
 
@@ -52,20 +87,45 @@ def find_family(checkpoint: Checkpoint) -> Family:
     return FAMILIES[model_type]
 
 
-def load_model(checkpoint: Checkpoint, backend: Backend) -> Model:
-    family = find_family(checkpoint)
-    config = AutoConfig.for_model(**checkpoint.config)
-    text_config = config.get_text_config()
-    is_tied = any(getattr(part, "tie_word_embeddings", False) for part in (config, text_config))
-    tokenizer, weights = checkpoint.load_tokenizer(), Weights(checkpoint)
-    decoder = Decoder(
-        text_config, weights.under(family.body_prefix), weights.under(family.head_prefix), is_tied, backend
+def is_head_tied(checkpoint: Checkpoint, config: Any) -> bool:
+    """The flag may be at either level. A class's default counts only where the file has it at neither."""
+    parts = checkpoint.config, checkpoint.config.get("text_config") or {}
+    flags = [part["tie_word_embeddings"] for part in parts if "tie_word_embeddings" in part]
+    return any(
+        flags or [getattr(part, "tie_word_embeddings", False) for part in (config, config.get_text_config())]
     )
+
+
+def load_model(checkpoint: Checkpoint, backend: Backend, load_format: str = "auto") -> Model:
+    family = find_family(checkpoint)
+    try:
+        config = family.read_config(checkpoint)
+    except LoadError:
+        raise
+    except Exception as error:  # transformers' validators raise classes of their own and of the hub's
+        raise LoadError(f"the config.json in {checkpoint.folder} is not valid: {error}") from error
+    tokenizer = checkpoint.load_tokenizer()
+    if load_format == "dummy":
+        logger.warning("the weights are made up (load_format is dummy), so replies mean nothing")
+    weights = DummyWeights(checkpoint) if load_format == "dummy" else open_weights(checkpoint, family.renames)
+    body, head = weights.under(family.body_prefix), weights.under("lm_head.")
+    decoder = Decoder(config.get_text_config(), body, head, is_head_tied(checkpoint, config), backend)
     tower = None
     if family.tower:
         try:
-            tower = family.tower(config, checkpoint.image_preprocessor(), weights, backend)
-        except (ValueError, KeyError) as error:
-            raise LoadError(f"the checkpoint's vision settings are not supported: {error!r}") from error
+            tower = family.tower(
+                config, family.preprocessor or checkpoint.image_preprocessor(), weights, backend
+            )
+        except KeyError as error:
+            raise LoadError(
+                f"the preprocessor's config lacks {error}; copy it from the original model"
+            ) from error
+        except ValueError as error:
+            raise LoadError(f"the checkpoint's vision settings are not supported: {error}") from error
+        if family.chat_template:
+            tokenizer.chat_template = family.chat_template
+            tokenizer.add_tokens([tower.placeholder], special_tokens=True)
+        if tokenizer.backend_tokenizer.token_to_id(tower.placeholder) is None:
+            raise LoadError(f"the tokenizer lacks the token {tower.placeholder}; copy the original model's")
     weights.check_all_read()
     return Model(decoder, tower, tokenizer, checkpoint.eos_ids(tokenizer), checkpoint.sampling_defaults())

@@ -10,7 +10,8 @@ from torch import Tensor
 from mmserve.backends.portable import Backend
 from mmserve.errors import LoadError
 
-ROPE_TYPES = ("default", "linear", "llama3")
+# "dynamic" differs from "default" only beyond `max_position_embeddings`, where no request may go.
+ROPE_TYPES = ("default", "dynamic", "linear", "llama3")
 
 
 def rope_frequencies(parameters: Mapping[str, Any], head_dim: int) -> Tensor:
@@ -34,6 +35,8 @@ class Rope:
 
     def __init__(self, parameters: Mapping[str, Any], head_dim: int, backend: Backend) -> None:
         sections = parameters.get("mrope_section") or [head_dim // 2]
+        if len(sections) > 3 or sum(sections) != head_dim // 2:
+            raise LoadError(f"mrope_section is {sections}; it must be 3 numbers that sum to {head_dim // 2}")
         self._axes = backend.upload(torch.arange(len(sections)).repeat_interleave(torch.tensor(sections)))
         self._frequencies = backend.upload(rope_frequencies(parameters, head_dim))
 

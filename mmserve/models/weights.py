@@ -1,33 +1,28 @@
 """Reads safetensors weights by name and shape, and notices any that are missing or left over."""
 
+import math
+from collections.abc import Callable, Mapping
 from copy import copy
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
+import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from mmserve.errors import LoadError
 from mmserve.models.checkpoint import Checkpoint
 
+FLOAT_TYPES = (torch.float32, torch.bfloat16, torch.float16)
+
 
 class Weights:
-    def __init__(self, checkpoint: Checkpoint) -> None:
-        shards = checkpoint.read_json("model.safetensors.index.json").get("weight_map", {}).values()
-        paths = sorted(
-            {checkpoint.folder / name for name in shards} or checkpoint.folder.glob("*.safetensors")
-        )
-        if not paths:
-            raise LoadError(
-                f"{checkpoint.folder} has no .safetensors file; convert the weights to safetensors"
-            )
+    def __init__(self, readers: dict[str, Callable[[], Tensor]]) -> None:
         self._prefix = ""
-        self._unread: dict[str, Any] = {}  # name -> its open file; shared by all views from `under`
-        for path in paths:
-            file = open_shard(path)
-            self._unread |= dict.fromkeys(file.keys(), file)
+        self._unread = readers  # shared by all views from `under`
 
-    def under(self, prefix: str) -> "Weights":
+    def under(self, prefix: str) -> Self:
         view = copy(self)
         view._prefix += prefix
         return view
@@ -39,7 +34,9 @@ class Weights:
         name = self._prefix + name
         if name not in self._unread:
             raise LoadError(f"the checkpoint lacks the weight {name}; its files do not match its config.json")
-        tensor: Tensor = self._unread.pop(name).get_tensor(name)
+        tensor = self._unread.pop(name)()
+        if tensor.dtype not in FLOAT_TYPES:
+            raise LoadError(f"{name} is {tensor.dtype}; use a float32, bfloat16 or float16 checkpoint")
         if tensor.shape != shape:
             raise LoadError(f"{name} has shape {list(tensor.shape)}, but config.json implies {list(shape)}")
         return tensor
@@ -47,9 +44,8 @@ class Weights:
     def take_linear(
         self, name: str, outputs: int, inputs: int, bias: bool = True
     ) -> tuple[Tensor, Tensor | None]:
-        return self.take(f"{name}.weight", outputs, inputs), self.take(
-            f"{name}.bias", outputs
-        ) if bias else None
+        weight = self.take(f"{name}.weight", outputs, inputs)
+        return weight, self.take(f"{name}.bias", outputs) if bias else None
 
     def skip(self, prefix: str) -> None:
         """Mark weights as known and unused."""
@@ -62,6 +58,37 @@ class Weights:
                 f"the checkpoint has {len(names)} weights that its architecture does not use, such as "
                 f"{', '.join(names[:3])}; its files do not match its config.json"
             )
+
+
+class DummyWeights(Weights):
+    """Any weight that is asked for, made up, and scaled to keep activations finite. The same on every run."""
+
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        super().__init__({})
+        # The stored type decides how a back end packs the weights, and so how fast it runs.
+        stored = checkpoint.config.get("dtype") or checkpoint.config.get("torch_dtype")
+        self._dtype = {str(dtype): dtype for dtype in FLOAT_TYPES}.get(f"torch.{stored}", torch.bfloat16)
+        self._generator = torch.Generator().manual_seed(0)
+
+    def take(self, name: str, *shape: int) -> Tensor:
+        if len(shape) == 1 and name.endswith("weight"):  # a norm's gain
+            return torch.ones(shape, dtype=self._dtype)
+        bound = math.prod(shape[1:] or shape) ** -0.5
+        return torch.empty(shape, dtype=self._dtype).uniform_(-bound, bound, generator=self._generator)
+
+
+def open_weights(checkpoint: Checkpoint, renames: Mapping[str, str]) -> Weights:
+    """A name that starts with a key of `renames` gets its value there instead; the first match counts."""
+    shards = checkpoint.read_json("model.safetensors.index.json").get("weight_map", {}).values()
+    paths = sorted({checkpoint.folder / name for name in shards} or checkpoint.folder.glob("*.safetensors"))
+    if not paths:
+        raise LoadError(f"{checkpoint.folder} has no .safetensors file; convert the weights to safetensors")
+    readers: dict[str, Callable[[], Tensor]] = {}
+    for file in map(open_shard, paths):
+        for name in file.keys():  # noqa: SIM118 (not a mapping)
+            old = next((prefix for prefix in renames if name.startswith(prefix)), "")
+            readers[renames.get(old, "") + name.removeprefix(old)] = partial(file.get_tensor, name)
+    return Weights(readers)
 
 
 def open_shard(path: Path) -> Any:

@@ -5,12 +5,14 @@ from collections.abc import Generator, Mapping
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
+import msgspec
 import numpy as np
 from numpy.typing import NDArray
 from PIL.Image import Image
 from torch import Tensor
 
 T = TypeVar("T")
+S = TypeVar("S", bound=msgspec.Struct)
 # Work that yields wherever it may be paused, and returns its result.
 Resumable = Generator[None, None, T]
 
@@ -53,6 +55,22 @@ class Tower(ABC):
 
 class OptionError(ValueError):
     """A per-request preprocessing option is unknown or out of range."""
+
+
+def parse_settings(kind: type[S], preprocessor: Mapping[str, Any], overrides: Mapping[str, Any]) -> S:
+    """`kind` lists the part of the preprocessor's config that a request may override."""
+    names = kind.__struct_fields__
+    defaults = {name: preprocessor[name] for name in names if name in preprocessor}
+    try:
+        return msgspec.convert({**defaults, **overrides}, kind)
+    except msgspec.ValidationError as error:
+        raise OptionError(f"{error}; this model takes {', '.join(names)}") from None
+
+
+def require(name: str, value: Any, *supported: Any) -> None:
+    """Refuse a checkpoint's setting that the tower does not implement."""
+    if value not in supported:
+        raise ValueError(f"{name} is {value!r}; supported: {', '.join(map(repr, supported))}")
 
 
 def cut_into_tiles(image: Image, tile_size: int, patch_size: int) -> list[Tile]:

@@ -1,24 +1,61 @@
-"""The vision transformer that all towers share."""
+"""The vision transformer that all towers share, and the small layers before and after it."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
+from typing import Any, Self
 
 import torch
 from torch import Tensor
 
 from mmserve.vision.kernels import Activation, Kernels, Layer, Norm, Weights
-from mmserve.vision.tower import Resumable
+from mmserve.vision.tower import Resumable, require
 
-ACTIVATIONS: dict[str, Activation] = {"gelu": "gelu", "gelu_pytorch_tanh": "gelu_tanh"}
+ACTIVATIONS: dict[str, Activation] = {
+    "gelu": "gelu",
+    "gelu_pytorch_tanh": "gelu_tanh",
+    "quick_gelu": "quick_gelu",
+}
 
 
 @dataclass(frozen=True)
 class VitShape:
+    num_layers: int
     width: int
     mlp_width: int
     num_heads: int
     eps: float
     activation: str
+    has_qkv_bias: bool = True
+    has_rms_norms: bool = False
+    rope_theta: float | None = None  # of a RoPE over rows and columns
+
+    @classmethod
+    def of(cls, vision: Any, **differences: Any) -> Self:
+        """From a transformers vision config that uses SigLIP's names."""
+        usual = {
+            "num_layers": vision.num_hidden_layers,
+            "width": vision.hidden_size,
+            "mlp_width": vision.intermediate_size,
+            "num_heads": vision.num_attention_heads,
+            "eps": vision.layer_norm_eps,
+            "activation": vision.hidden_act,
+        }
+        return cls(**usual | differences)
+
+
+@dataclass(frozen=True)
+class LayerNames:
+    """What a checkpoint calls the weights of a layer. The defaults are SigLIP's."""
+
+    attention_norm: str = "layer_norm1"
+    qkv: tuple[str, ...] = ("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj")  # or one, fused
+    out: str = "self_attn.out_proj"
+    mlp_norm: str = "layer_norm2"
+    up: tuple[str, ...] = ("mlp.fc1",)  # or gate and up, for SwiGLU
+    down: str = "mlp.fc2"
+    # Per-channel factors on the outputs of attention and of the MLP.
+    out_gain: str | None = None
+    down_gain: str | None = None
 
 
 @dataclass
@@ -31,65 +68,122 @@ class VitLayer:
     down: Layer
 
 
+@dataclass(frozen=True)
+class Windows:
+    """Shorter runs to which all layers but `global_layers` confine their attention."""
+
+    lengths: list[int]
+    global_layers: Collection[int]
+
+
+class Vit:
+    def __init__(self, kernels: Kernels, weights: Weights, shape: VitShape, names: LayerNames) -> None:
+        """`weights` holds `0.*`, `1.*` and so on."""
+        require("vision activation", shape.activation, *(["silu"] if len(names.up) > 1 else ACTIVATIONS))
+        self._kernels, self._shape, self._head_dim = kernels, shape, shape.width // shape.num_heads
+        self._layers = [
+            self._load_layer(weights.under(f"{index}."), names) for index in range(shape.num_layers)
+        ]
+        if shape.rope_theta:
+            half = self._head_dim // 2
+            self._frequencies = kernels.upload(1 / shape.rope_theta ** (torch.arange(0, half, 2) / half))
+
+    def run(
+        self, x: Tensor, lengths: list[int], coordinates: Tensor | None = None, windows: Windows | None = None
+    ) -> Resumable[Tensor]:
+        """Attention stays within each of `lengths`. Pauses after each half-layer.
+
+        x: [patches, width], packed. coordinates: [patches, 2] float32 rows and columns, for RoPE.
+        """
+        kernels, heads, scale = self._kernels, self._shape.num_heads, self._head_dim**-0.5
+        rotate, residual = None, None
+        if coordinates is not None:
+            rotate = kernels.rotation((coordinates[:, :, None] * self._frequencies).flatten(1))
+        for index, layer in enumerate(self._layers):
+            x, residual = layer.attention_norm(x, residual)
+            qk, v = layer.qkv(x).view(len(x), 3 * heads, -1).split(2 * heads, dim=1)
+            q, k = (rotate(qk) if rotate else qk).chunk(2, dim=1)
+            runs = windows.lengths if windows and index not in windows.global_layers else lengths
+            x = layer.out(kernels.segment_attention(q, k, v, runs, scale).flatten(1))
+            yield
+            x, residual = layer.mlp_norm(x, residual)
+            x = layer.down(layer.up(x))
+            yield
+        return x if residual is None else x + residual
+
+    def _load_layer(self, weights: Weights, names: LayerNames) -> VitLayer:
+        kernels, shape, width = self._kernels, self._shape, self._shape.width
+
+        def stack(parts: tuple[str, ...], outputs: int, bias: bool = True) -> list[Any]:
+            linears = [weights.take_linear(part, outputs // len(parts), width, bias) for part in parts]
+            return [None if half[0] is None else torch.cat(half) for half in zip(*linears, strict=True)]
+
+        def closing_linear(name: str, inputs: int, gain_name: str | None) -> Layer:
+            linear = kernels.bulk_linear(*weights.take_linear(name, width, inputs))
+            if gain_name is None:
+                return linear
+            # Not folded into the weights, where a small gain would underflow float16.
+            gain = kernels.place(weights.take(gain_name, width))
+            return lambda x: linear(x).mul_(gain)
+
+        qkv = stack(names.qkv, 3 * width, shape.has_qkv_bias)
+        if shape.rope_theta:
+            channels = torch.arange(3 * width).view(3, shape.num_heads, -1)
+            channels[:2] = channels[:2, :, kernels.rotary_order(self._head_dim)]
+            qkv = [part[channels.flatten()] for part in qkv]
+        up_weight, up_bias = stack(names.up, len(names.up) * shape.mlp_width)
+        up = kernels.bulk_linear(up_weight, up_bias, ACTIVATIONS.get(shape.activation))
+        return VitLayer(
+            attention_norm=load_norm(kernels, weights, names.attention_norm, shape),
+            qkv=kernels.bulk_linear(*qkv),
+            out=closing_linear(names.out, width, names.out_gain),
+            mlp_norm=load_norm(kernels, weights, names.mlp_norm, shape),
+            up=up if len(names.up) == 1 else lambda x: kernels.swiglu(up(x)),
+            down=closing_linear(names.down, shape.mlp_width, names.down_gain),
+        )
+
+
 class PatchEmbedding:
     """Normalises uint8 patches on the device, and applies the patch convolution as a matrix product."""
 
     def __init__(
-        self,
-        kernels: Kernels,
-        weight: Tensor,
-        bias: Tensor | None,
-        mean: Sequence[float],
-        std: Sequence[float],
+        self, kernels: Kernels, weight: Tensor, bias: Tensor | None, preprocessor: Mapping[str, Any]
     ) -> None:
-        """weight: [width, 3, patch, patch]. `mean` and `std` are for pixels scaled to 0..1."""
-        pixels_per_patch = weight.shape[2] * weight.shape[3]
+        """weight: [width, 3, patch, patch]."""
+        for step in ("do_rescale", "do_normalize"):
+            require(step, preprocessor.get(step, True), True)
+        white = 1 / preprocessor.get("rescale_factor", 1 / 255)
+        self._mean, self._std = (
+            kernels.upload(torch.tensor(preprocessor[name]).expand(3).repeat(weight[0, 0].numel()) * white)
+            for name in ("image_mean", "image_std")
+        )
         self._dtype = kernels.dtype
-        self._mean = kernels.upload(torch.tensor(mean).repeat(pixels_per_patch) * 255)
-        self._std = kernels.upload(torch.tensor(std).repeat(pixels_per_patch) * 255)
         self._linear = kernels.bulk_linear(weight.permute(0, 2, 3, 1).flatten(1), bias)
 
     def __call__(self, patches: Tensor) -> Tensor:
         return self._linear(patches.float().sub_(self._mean).div_(self._std).to(self._dtype))
 
 
+def load_norm(kernels: Kernels, weights: Weights, name: str, shape: VitShape) -> Norm:
+    if shape.has_rms_norms:
+        return kernels.rms_norm(weights.take(f"{name}.weight", shape.width), shape.eps)
+    return load_layer_norm(kernels, weights, name, shape.width, shape.eps)
+
+
 def load_layer_norm(kernels: Kernels, weights: Weights, name: str, width: int, eps: float) -> Norm:
     return kernels.layer_norm(weights.take(f"{name}.weight", width), weights.take(f"{name}.bias", width), eps)
 
 
-def load_siglip_layer(kernels: Kernels, weights: Weights, shape: VitShape) -> VitLayer:
-    width = shape.width
-    if shape.activation not in ACTIVATIONS:
-        raise ValueError(f"vision activation {shape.activation!r} is not one of {', '.join(ACTIVATIONS)}")
-    qkv_weight = torch.cat([weights.take(f"self_attn.{part}_proj.weight", width, width) for part in "qkv"])
-    qkv_bias = torch.cat([weights.take(f"self_attn.{part}_proj.bias", width) for part in "qkv"])
-    return VitLayer(
-        attention_norm=load_layer_norm(kernels, weights, "layer_norm1", width, shape.eps),
-        qkv=kernels.bulk_linear(qkv_weight, qkv_bias),
-        out=kernels.bulk_linear(*weights.take_linear("self_attn.out_proj", width, width)),
-        mlp_norm=load_layer_norm(kernels, weights, "layer_norm2", width, shape.eps),
-        up=kernels.bulk_linear(
-            *weights.take_linear("mlp.fc1", shape.mlp_width, width), ACTIVATIONS[shape.activation]
-        ),
-        down=kernels.bulk_linear(*weights.take_linear("mlp.fc2", width, shape.mlp_width)),
-    )
+def load_projector(
+    kernels: Kernels, weights: Weights, names: tuple[str, str], inputs: int, hidden: int, outputs: int
+) -> Layer:
+    """Two linear layers around an exact GELU."""
+    first = kernels.bulk_linear(*weights.take_linear(names[0], hidden, inputs), "gelu")
+    second = kernels.bulk_linear(*weights.take_linear(names[1], outputs, hidden))
+    return lambda x: second(first(x))
 
 
-class Vit:
-    def __init__(self, kernels: Kernels, shape: VitShape, layers: list[VitLayer]) -> None:
-        self._kernels, self._shape, self._layers = kernels, shape, layers
-
-    def run(self, x: Tensor, lengths: list[int]) -> Resumable[Tensor]:
-        """x: [patches, width], packed; attention stays within each of `lengths`. Pauses each half-layer."""
-        heads = self._shape.num_heads
-        scale = (self._shape.width // heads) ** -0.5
-        residual = None
-        for layer in self._layers:
-            x, residual = layer.attention_norm(x, residual)
-            q, k, v = layer.qkv(x).view(len(x), 3, heads, -1).unbind(1)
-            x = layer.out(self._kernels.segment_attention(q, k, v, lengths, scale).flatten(1))
-            yield
-            x, residual = layer.mlp_norm(x, residual)
-            x = layer.down(layer.up(x))
-            yield
-        return x if residual is None else x + residual
+def pixel_shuffle(x: Tensor, side: int, factor: int) -> Tensor:
+    """Each square of patches becomes one row: [..., width] -> [-1, factor**2 * width]."""
+    squares = x.reshape(-1, factor, side // factor, factor * x.shape[-1]).transpose(1, 2)
+    return squares.reshape(-1, factor**2 * x.shape[-1])

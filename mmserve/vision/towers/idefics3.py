@@ -9,8 +9,9 @@ from PIL.Image import Image, Resampling
 from torch import Tensor
 
 from mmserve.vision.kernels import Kernels, Weights
-from mmserve.vision.tower import OptionError, PreparedImage, Resumable, Tower, cut_into_tiles
-from mmserve.vision.vit import PatchEmbedding, Vit, VitShape, load_layer_norm, load_siglip_layer
+from mmserve.vision.siglip import Siglip
+from mmserve.vision.tower import PreparedImage, Resumable, Tower, cut_into_tiles, parse_settings
+from mmserve.vision.vit import VitShape, load_norm, pixel_shuffle
 
 BOUNDARY = "<fake_token_around_image>"
 OVERVIEW = "<global-img>"
@@ -21,8 +22,6 @@ class Size(msgspec.Struct, forbid_unknown_fields=True):
 
 
 class Settings(msgspec.Struct, forbid_unknown_fields=True):
-    """The part of the preprocessor's config that a request may override."""
-
     size: Size
     do_resize: bool = True
     do_image_splitting: bool = True
@@ -52,43 +51,20 @@ class Idefics3Tower(Tower):
         self, config: Any, preprocessor: Mapping[str, Any], weights: Weights, kernels: Kernels
     ) -> None:
         vision = config.vision_config
-        self._defaults = {
-            name: preprocessor[name] for name in Settings.__struct_fields__ if name in preprocessor
-        }
+        self._defaults = preprocessor
         self._resample = Resampling(preprocessor.get("resample", Resampling.LANCZOS))
         self._tile_size, self._patch_size = vision.image_size, vision.patch_size
         self._side, self._shuffle = vision.image_size // vision.patch_size, config.scale_factor
-        shape = VitShape(
-            vision.hidden_size,
-            vision.intermediate_size,
-            vision.num_attention_heads,
-            vision.layer_norm_eps,
-            vision.hidden_act,
-        )
-        width, vit = shape.width, weights.under("model.vision_model.")
-        self._embed = PatchEmbedding(
-            kernels,
-            vit.take("embeddings.patch_embedding.weight", width, 3, self._patch_size, self._patch_size),
-            vit.take("embeddings.patch_embedding.bias", width),
-            preprocessor["image_mean"],
-            preprocessor["image_std"],
-        )
-        self._positions = kernels.place(
-            vit.take("embeddings.position_embedding.weight", self._side**2, width)
-        )
-        layers = [vit.under(f"encoder.layers.{index}.") for index in range(vision.num_hidden_layers)]
-        self._vit = Vit(kernels, shape, [load_siglip_layer(kernels, layer, shape) for layer in layers])
-        self._norm = load_layer_norm(kernels, vit, "post_layernorm", width, shape.eps)
+        shape, siglip = VitShape.of(vision), weights.under("model.vision_model.")
+        self._siglip = Siglip(vision, shape, preprocessor, siglip, kernels)
+        self._norm = load_norm(kernels, siglip, "post_layernorm", shape)
         projection = "model.connector.modality_projection.proj.weight"
         self._project = kernels.bulk_linear(
-            weights.take(projection, config.text_config.hidden_size, width * self._shuffle**2)
+            weights.take(projection, config.text_config.hidden_size, shape.width * self._shuffle**2)
         )
 
     def prepare(self, image: Image, overrides: Mapping[str, Any]) -> PreparedImage:
-        try:
-            settings = msgspec.convert({**self._defaults, **overrides}, Settings)
-        except msgspec.ValidationError as error:
-            raise OptionError(f"{error}; this model takes {', '.join(Settings.__struct_fields__)}") from None
+        settings = parse_settings(Settings, self._defaults, overrides)
         size, tokens = self._tile_size, (self._side // self._shuffle) ** 2
         # The reference resamples at every one of these steps; merging them would change the pixels.
         if settings.do_resize:
@@ -108,8 +84,6 @@ class Idefics3Tower(Tower):
         return prepared
 
     def encode(self, patches: Tensor, grids: list[tuple[int, int]]) -> Resumable[list[Tensor]]:
-        num_tiles, side, shuffle = len(grids), self._side // self._shuffle, self._shuffle
-        x = self._embed(patches).unflatten(0, (num_tiles, -1)) + self._positions  # [tiles, patches, width]
-        x = yield from self._vit.run(x.flatten(0, 1), [self._side**2] * num_tiles)
-        x = self._norm(x)[0].view(num_tiles * side, shuffle, side, -1).transpose(1, 2)
-        return list(self._project(x.reshape(num_tiles * side * side, -1)).chunk(num_tiles))
+        x = yield from self._siglip.encode_tiles(patches)
+        x = pixel_shuffle(self._norm(x)[0], self._side, self._shuffle)
+        return list(self._project(x).chunk(len(grids)))

@@ -1,0 +1,103 @@
+"""What towers share that take an image whole, in its own shape: Qwen2-VL's and PaddleOCR-VL's.
+
+A cell is the square of patches that becomes one embedding.
+"""
+
+import math
+from collections.abc import Mapping
+from typing import Annotated, Any
+
+import msgspec
+import numpy as np
+from numpy.typing import NDArray
+from PIL.Image import Image, Resampling
+
+from mmserve.vision.tower import OptionError, PreparedImage, Tile, Tower, parse_settings, require
+
+# The reference refuses longer images. Here they are squeezed, if need be, to stay within the pixel budget.
+MAX_ASPECT_RATIO = 200
+# A request may raise the checkpoint's pixel budget this far.
+MAX_REQUESTED_CELLS = 4096
+
+Pixels = Annotated[int, msgspec.Meta(ge=1)]
+
+
+class Size(msgspec.Struct, forbid_unknown_fields=True):
+    """Areas, despite the names."""
+
+    shortest_edge: Pixels | None = None
+    longest_edge: Pixels | None = None
+
+
+class Settings(msgspec.Struct, forbid_unknown_fields=True):
+    min_pixels: Pixels | None = None
+    max_pixels: Pixels | None = None
+    size: Size = msgspec.field(default_factory=Size)
+
+
+def count_cells(width: int, height: int, cell: int, min_pixels: int, max_pixels: int) -> tuple[int, int]:
+    """(rows, columns) nearest to the image's shape with an area in range. Rounds as the reference does."""
+    counts = [round(side / cell) for side in (height, width)]
+    area = math.prod(counts) * cell**2
+    if area > max_pixels:
+        shrink = math.sqrt(height * width / max_pixels)
+        counts = [max(1, math.floor(side / shrink / cell)) for side in (height, width)]
+    elif area < min_pixels:
+        grow = math.sqrt(min_pixels / (height * width))
+        counts = [math.ceil(side * grow / cell) for side in (height, width)]
+    longest = max(max(min_pixels, max_pixels) // cell**2, MAX_ASPECT_RATIO)
+    return min(counts[0], longest), min(counts[1], longest)
+
+
+def rope_theta(vision: Any) -> float:
+    """Early releases of transformers 5 have no setting for it."""
+    return float((getattr(vision, "rope_parameters", None) or {}).get("rope_theta", 10_000))
+
+
+class NativeTower(Tower):
+    def __init__(self, vision: Any, preprocessor: Mapping[str, Any], default_area: tuple[int, int]) -> None:
+        self.patch_size: int = vision.patch_size
+        self.merge: int = vision.spatial_merge_size  # a cell's side, in patches
+        self.cell_size = self.patch_size * self.merge
+        for name, value in (("patch_size", self.patch_size), ("merge_size", self.merge)):
+            require(f"the preprocessor's {name}", preprocessor.get(name, value), value)
+        self._resample = Resampling(preprocessor.get("resample", Resampling.BICUBIC))
+        size = preprocessor.get("size") or {}
+        self._min_pixels, self._max_pixels = (
+            preprocessor.get(name) or size.get(edge) or size.get(name) or default
+            for name, edge, default in zip(
+                ("min_pixels", "max_pixels"), ("shortest_edge", "longest_edge"), default_area, strict=True
+            )
+        )
+
+    def nominal_size(self, width: int, height: int) -> tuple[int, int]:
+        """The size from which the cells are counted."""
+        return width, height
+
+    def cell_order(self, rows: int, columns: int) -> NDArray[np.int64]:
+        """The cells' indices in reading order, in the order in which the ViT takes them."""
+        return np.arange(rows * columns)
+
+    def coordinates(self, grid: tuple[int, int]) -> NDArray[np.int64]:
+        """The row and column of each of a tile's patches, [patches, 2]. A cell's patches are adjacent."""
+        rows, columns = grid[0] // self.merge, grid[1] // self.merge
+        cells = np.stack(np.divmod(self.cell_order(rows, columns), columns), axis=1)
+        within = np.stack(np.divmod(np.arange(self.merge**2), self.merge), axis=1)
+        return (cells[:, None] * self.merge + within).reshape(-1, 2)
+
+    def cell_counts(self, grids: list[tuple[int, int]]) -> list[int]:
+        return [math.prod(grid) // self.merge**2 for grid in grids]
+
+    def prepare(self, image: Image, overrides: Mapping[str, Any]) -> PreparedImage:
+        settings, cell = parse_settings(Settings, {}, overrides), self.cell_size
+        min_pixels = settings.min_pixels or settings.size.shortest_edge or self._min_pixels
+        max_pixels = settings.max_pixels or settings.size.longest_edge or self._max_pixels
+        if max(min_pixels, max_pixels) > (limit := max(self._max_pixels, MAX_REQUESTED_CELLS * cell**2)):
+            raise OptionError(f"min_pixels and max_pixels may be at most {limit}")
+        rows, columns = count_cells(*self.nominal_size(*image.size), cell, min_pixels, max_pixels)
+        grid = rows * self.merge, columns * self.merge
+        pixels = np.asarray(image.resize((columns * cell, rows * cell), self._resample))
+        patch_rows, patch_columns = self.coordinates(grid).T
+        patches = pixels.reshape(grid[0], self.patch_size, grid[1], -1)[patch_rows, :, patch_columns]
+        tile = Tile(patches.reshape(len(patches), -1), grid)
+        return PreparedImage([tile], [rows * columns], token_grid=(rows, columns))

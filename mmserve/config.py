@@ -32,6 +32,9 @@ class EngineConfig:
 
     device: str = setting("auto", "auto or cpu")
     dtype: str = setting("auto", "type of the activations; auto is float32 on a CPU", choices=DTYPES)
+    load_format: str = setting(
+        "auto", "dummy makes the weights up, to time a config that has none", choices=("auto", "dummy")
+    )
     max_model_len: int | None = setting(None, "most tokens in a prompt and its reply", above=1)
     max_num_seqs: int | None = setting(None, "most requests decoded together", above=0)
     max_num_batched_tokens: int | None = setting(None, "most prompt tokens in one prefill pass", above=0)

@@ -47,7 +47,7 @@ def build_pipeline(
 ) -> tuple[Pipeline, Loaded]:
     backend = create_backend(config)
     tuning = backend.tuning
-    model = load_model(Checkpoint(name), backend)
+    model = load_model(Checkpoint(name), backend, config.load_format)
     limits = settle_limits(config, model.decoder, backend)
     runner = Runner(model.decoder, backend, limits)
     encoder = (

@@ -8,7 +8,7 @@ from transformers import AutoConfig
 from mmserve.errors import LoadError
 from mmserve.models.checkpoint import Checkpoint
 
-DEFAULTS = {
+DEFAULTS: dict[str, Any] = {
     "image_aspect_ratio": "square_anyres_max_9",
     "image_grid_pinpoints": "(1x1),...,(4x4)",
     "mm_patch_merge_type": "spatial_unpad",

@@ -83,7 +83,7 @@ class NativeTower(Tower):
         rows, columns = grid[0] // self.merge, grid[1] // self.merge
         cells = np.stack(np.divmod(self.cell_order(rows, columns), columns), axis=1)
         within = np.stack(np.divmod(np.arange(self.merge**2), self.merge), axis=1)
-        return (cells[:, None] * self.merge + within).reshape(-1, 2)
+        return np.reshape(cells[:, None] * self.merge + within, (-1, 2))
 
     def cell_counts(self, grids: list[tuple[int, int]]) -> list[int]:
         return [math.prod(grid) // self.merge**2 for grid in grids]

@@ -33,24 +33,24 @@ def images_of(messages):
     return [part["image"] for message in messages for part in parts_of(message) if part["type"] == "image"]
 
 
-def open_oracle(folder, load_weights=True):
+def open_oracle(folder, dtype=torch.float32, load_weights=True):
     is_mineru2 = json.loads((folder / "config.json").read_text())["model_type"] == "mineru2_qwen"
-    return (Mineru2Oracle if is_mineru2 else FamilyOracle)(folder, load_weights)
+    return (Mineru2Oracle if is_mineru2 else FamilyOracle)(folder, dtype, load_weights)
 
 
 class FamilyOracle(Oracle):
     """transformers' model and image processor, with the placeholders widened here."""
 
-    def __init__(self, folder, load_weights=True):
+    def __init__(self, folder, dtype=torch.float32, load_weights=True):
         kind = transformers.AutoModelForImageTextToText
         self.config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
         if load_weights:
             self.model, report = kind.from_pretrained(
-                folder, dtype=torch.float32, output_loading_info=True, trust_remote_code=False
+                folder, dtype=dtype, output_loading_info=True, trust_remote_code=False
             )
             assert not report["missing_keys"] and not report["unexpected_keys"], report
         else:
-            self.model = kind.from_config(self.config, dtype=torch.float32).eval()
+            self.model = kind.from_config(self.config, dtype=dtype).eval()
         self.model.generation_config.eos_token_id = None
         self.tokenizer = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
         self.images = getattr(transformers, IMAGE_PROCESSORS[self.config.model_type]).from_pretrained(folder)
@@ -129,8 +129,8 @@ class Mineru2Model(torch.nn.Module):
 
 
 class Mineru2Oracle(Oracle):
-    def __init__(self, folder, load_weights=True):
-        self.whole = Mineru2Model(folder).eval().requires_grad_(False)
+    def __init__(self, folder, dtype=torch.float32, load_weights=True):
+        self.whole = Mineru2Model(folder).to(dtype).eval().requires_grad_(False)
         if load_weights:
             stored = load_file(folder / "model.safetensors")
             for name, weight in self.whole.published_weights().items():

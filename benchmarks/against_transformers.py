@@ -1,0 +1,90 @@
+"""Time to first token and decode rate beside transformers, on a model's full-size shapes, on a CPU.
+
+python -m benchmarks.against_transformers mineru2.5 --size 560 280
+"""
+
+import argparse
+import asyncio
+import statistics
+import sys
+import tempfile
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import torch
+
+from benchmarks.shapes import SHAPES, write_shapes
+from mmserve import Engine
+from tests.family_oracles import open_oracle
+from tests.samples import noise_image, user
+
+MIN_DECODE_RATIO = 1.5
+MAX_FIRST_TOKEN_RATIO = 1.0
+
+
+async def time_mmserve(engine, messages, count):
+    """The prompt's length, and the seconds from the start to each token."""
+    started, times = time.perf_counter(), []
+    async for delta in engine.stream(messages, max_tokens=count, temperature=0, ignore_eos=True):
+        times += [time.perf_counter() - started] * len(delta.token_ids)
+    return delta.usage.prompt_tokens, times
+
+
+@torch.inference_mode()
+def time_transformers(oracle, messages, count):
+    started, times = time.perf_counter(), []
+
+    def note_time(ids, scores):
+        times.append(time.perf_counter() - started)
+        return scores
+
+    inputs = oracle.inputs(messages)
+    oracle.model.generate(**inputs, max_new_tokens=count, do_sample=False, logits_processor=[note_time])
+    return inputs["input_ids"].shape[1], times
+
+
+async def compare(args, folder):
+    loop, results = asyncio.get_running_loop(), {"mmserve": [], "transformers": []}
+    async with Engine(folder, device="cpu", dtype=args.dtype, load_format="dummy") as engine:
+        for seed in range(args.rounds + 1):
+            # Round 0 warms both up. Each round has a new image, which no cache has seen.
+            size, count = (args.size, args.tokens) if seed else ((56, 56), 2)
+            messages = [user(noise_image(*size, seed), "Document Parsing:")]
+            length, ours = await time_mmserve(engine, messages, count)
+            # A thread that ends takes its OpenMP team with it, which would otherwise slow the engine's.
+            with ThreadPoolExecutor(1) as thread:
+                if not seed:
+                    oracle = await loop.run_in_executor(
+                        thread, open_oracle, folder, getattr(torch, args.dtype), False
+                    )
+                their_length, theirs = await loop.run_in_executor(
+                    thread, time_transformers, oracle, messages, count
+                )
+            assert (length, len(ours)) == (their_length, len(theirs))
+            for name, times in zip(results, (ours, theirs), strict=True):
+                results[name] += [(times[0], (count - 1) / (times[-1] - times[0]))] if seed else []
+    print(f"{args.shapes}, {args.dtype}, {length} prompt tokens, {torch.get_num_threads()} threads")
+    medians = []
+    for name, rounds in results.items():
+        medians.append([statistics.median(column) for column in zip(*rounds, strict=True)])
+        each = ", ".join(f"{first:.2f} s {rate:.1f}/s" for first, rate in rounds)
+        print(
+            f"{name:>12}: first token {medians[-1][0]:.2f} s, decode {medians[-1][1]:.1f} tokens/s ({each})"
+        )
+    first_token, decode = (ours / theirs for ours, theirs in zip(*medians, strict=True))
+    print(f"first token {first_token:.2f}x (target: at most {MAX_FIRST_TOKEN_RATIO})")
+    print(f"decode {decode:.2f}x (target: at least {MIN_DECODE_RATIO})")
+    return first_token <= MAX_FIRST_TOKEN_RATIO and decode >= MIN_DECODE_RATIO
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("shapes", choices=SHAPES)
+    parser.add_argument("--size", type=int, nargs=2, default=(384, 280), metavar=("WIDTH", "HEIGHT"))
+    parser.add_argument("--dtype", choices=("float32", "bfloat16"), default="float32")
+    parser.add_argument("--tokens", type=int, default=32)
+    parser.add_argument("--rounds", type=int, default=3)
+    args = parser.parse_args()
+    with tempfile.TemporaryDirectory() as scratch:
+        sys.exit(not asyncio.run(compare(args, write_shapes(args.shapes, Path(scratch)))))

@@ -99,8 +99,8 @@ async def test_preemption(benches, oracles, name):
     chats = [
         [{"role": "system", "content": "Hi"}, user(noise_image(12, 28, seed), "read")] for seed in range(3)
     ]
-    async with Engine(benches[name].folder, device="cpu", max_model_len=256, kv_cache_tokens=448) as engine:
-        await asyncio.gather(*(assert_matches(engine, oracles[name], chat, count=160) for chat in chats))
+    async with Engine(benches[name].folder, device="cpu", max_model_len=384, kv_cache_tokens=512) as engine:
+        await asyncio.gather(*(assert_matches(engine, oracles[name], chat, count=230) for chat in chats))
         assert engine._frontend.metrics.registry.get_sample_value("mmserve_preemptions_total") > 0
 
 

@@ -45,6 +45,7 @@ class Decoder:
         """`config` is transformers' text config; `body` holds `layers.*` and `head` holds `weight`."""
         check_supported(config)
         self.width: int = config.hidden_size
+        self.mlp_width: int = config.intermediate_size
         self.vocab_size: int = config.vocab_size
         self.max_positions: int = config.max_position_embeddings
         head_dim = getattr(config, "head_dim", None) or self.width // config.num_attention_heads

@@ -3,13 +3,16 @@
 from abc import ABC, abstractmethod
 from collections.abc import Generator, Mapping
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import msgspec
 import numpy as np
 from numpy.typing import NDArray
 from PIL.Image import Image
 from torch import Tensor
+
+if TYPE_CHECKING:
+    from mmserve.vision.vit import VitShape
 
 T = TypeVar("T")
 S = TypeVar("S", bound=msgspec.Struct)
@@ -39,6 +42,7 @@ class PreparedImage:
 
 class Tower(ABC):
     placeholder: str  # what the chat template writes for an image, and the token under each embedding
+    vit_shape: "VitShape"
 
     @abstractmethod
     def prepare(self, image: Image, overrides: Mapping[str, Any]) -> PreparedImage:

@@ -56,6 +56,7 @@ class Idefics3Tower(Tower):
         self._tile_size, self._patch_size = vision.image_size, vision.patch_size
         self._side, self._shuffle = vision.image_size // vision.patch_size, config.scale_factor
         shape, siglip = VitShape.of(vision), weights.under("model.vision_model.")
+        self.vit_shape = shape
         self._siglip = Siglip(vision, shape, preprocessor, siglip, kernels)
         self._norm = load_norm(kernels, siglip, "post_layernorm", shape)
         projection = "model.connector.modality_projection.proj.weight"

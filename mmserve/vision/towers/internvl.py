@@ -89,6 +89,7 @@ class InternVlTower(Tower):
         )
         self._class_token = kernels.place(embeddings.take("cls_token", 1, 1, width))
         self._positions = kernels.place(embeddings.take("position_embeddings", 1, self._side**2 + 1, width))
+        self.vit_shape = shape
         self._vit = Vit(kernels, weights.under("vision_tower.encoder.layer."), shape, NAMES)
         projector = weights.under("multi_modal_projector.")
         merged, outputs = width * self._shuffle**2, config.text_config.hidden_size

@@ -31,6 +31,7 @@ class PaddleOcrVlTower(NativeTower):
         siglip.skip("head.")
         siglip.skip("embeddings.packing_position_embedding.")
         self._kernels = kernels
+        self.vit_shape = shape
         self._siglip = Siglip(vision, shape, preprocessor, siglip, kernels)
         self._table_lines = kernels.upload(torch.arange(self._siglip.side, dtype=torch.float32))
         self._norm = load_norm(kernels, siglip, "post_layernorm", shape)

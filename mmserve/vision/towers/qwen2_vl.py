@@ -34,6 +34,7 @@ class Qwen2VlTower(NativeTower):
         convolution = weights.take("patch_embed.proj.weight", *size).float().sum(2)
         self._kernels = kernels
         self._embed = PatchEmbedding(kernels, convolution, None, preprocessor)
+        self.vit_shape = shape
         self._vit = Vit(kernels, weights.under("blocks."), shape, self.names)
         self._norm = load_norm(kernels, weights, "merger.ln_q", shape)
         merged, outputs = shape.width * self.merge**2, config.text_config.hidden_size

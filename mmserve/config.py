@@ -30,8 +30,10 @@ def check_settings(config: Any) -> None:
 class EngineConfig:
     """Where a default is None, the checkpoint or the back end supplies it."""
 
-    device: str = setting("auto", "auto or cpu")
-    dtype: str = setting("auto", "type of the activations; auto is float32 on a CPU", choices=DTYPES)
+    device: str = setting("auto", "auto, cpu, cuda or npu (also spelt ascend); npu:3 picks a card")
+    dtype: str = setting(
+        "auto", "type of the activations; auto is float32 on a CPU, else 16 bits", choices=DTYPES
+    )
     load_format: str = setting(
         "auto", "dummy makes the weights up, to time a config that has none", choices=("auto", "dummy")
     )
@@ -45,6 +47,11 @@ class EngineConfig:
     drafts: bool = setting(True, "check several guessed tokens a step; the output is the same")
     embedding_cache_mb: int = setting(128, "MiB of image embeddings kept for reuse; 0 for none", above=-1)
     overlap: bool | None = setting(None, "plan and deliver while the device runs; default: on accelerators")
+    graphs: bool = setting(True, "replay decode steps as graphs, on accelerators")
+    self_check: bool = setting(True, "test an accelerator's kernels at start-up, and avoid those that fail")
+    trace: str | None = setting(
+        None, "file that gets a Chrome trace of the latest work when the engine stops"
+    )
 
     def __post_init__(self) -> None:
         check_settings(self)

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, Self
 from mmserve.config import EngineConfig
 from mmserve.errors import EngineError
 from mmserve.messages import parse_messages
+from mmserve.preflight import import_torch_npu
 from mmserve.request import Delta, Reply
 
 if TYPE_CHECKING:
@@ -29,6 +30,7 @@ class Engine:
 
     async def start(self) -> Self:
         """Load the model and warm it up. Raises `LoadError`."""
+        import_torch_npu()
         # Imported late: torch takes seconds to load, which `mmserve bench` and `--help` need not pay.
         from mmserve.frontend import Frontend
 

@@ -20,11 +20,13 @@ from mmserve.metrics import Metrics
 from mmserve.prompt import PromptBuilder
 from mmserve.request import Delta, Options, Reply, parse_options
 from mmserve.runtime.job import Job, Progress, Prompt
-from mmserve.runtime.worker import Loaded, Worker
+from mmserve.runtime.startup import Loaded
+from mmserve.runtime.worker import Worker
 from mmserve.scheduling.drafter import Drafter
 from mmserve.scheduling.ngrams import NgramBan
 from mmserve.scheduling.sequence import Sequence
 from mmserve.text import ReplyWriter
+from mmserve.trace import LOOP, Trace
 from mmserve.vision.cache import name_tiles
 
 logger = logging.getLogger(__name__)
@@ -50,7 +52,8 @@ class Inbox:
 
 class Frontend:
     def __init__(self, model: str, config: EngineConfig) -> None:
-        self.metrics = Metrics()
+        self.metrics = Metrics(Trace(config.trace is not None))
+        self._trace_path = config.trace
         self.stopped = asyncio.Event()
         self._worker = Worker(model, config, self.metrics, self)
         self._admission = Admission(min(MAX_POOL_THREADS, os.cpu_count() or 1), MAX_WAITING_PIXEL_BYTES)
@@ -75,6 +78,11 @@ class Frontend:
 
     async def start(self) -> None:
         """Returns once the model is loaded and warm."""
+        if self._trace_path:
+            try:
+                self.metrics.trace.write(self._trace_path)  # now, so that a bad path does not lose a long run
+            except OSError as error:
+                raise LoadError(f"the trace cannot be written ({error}); name another file") from None
         self._loop = asyncio.get_running_loop()
         loading = self._loading = self._loop.create_future()
         self._worker.start()
@@ -101,6 +109,8 @@ class Frontend:
         if self._worker.is_alive():
             self._worker.stop()
             await asyncio.to_thread(self._worker.join)
+        if self._trace_path and self.metrics.trace.spans:
+            await asyncio.to_thread(self.metrics.trace.write, self._trace_path)
 
     def parse_options(self, values: Mapping[str, Any]) -> Options:
         model = self.require_ready()[0].model
@@ -145,7 +155,9 @@ class Frontend:
                 progress, inbox.progress = inbox.progress, []
                 if error := progress[-1].error:
                     raise EngineError(error)
+                started = time.perf_counter()
                 delta = writer.write(progress)
+                self.metrics.trace.add(LOOP, "detokenise", started, size=len(delta.token_ids))
                 if delta.finish_reason:
                     outcome = delta.finish_reason
                     self._release(request_id)
@@ -187,7 +199,7 @@ class Frontend:
         return ReplyWriter(loaded.model.tokenizer.backend_tokenizer, options, len(prompt.tokens), context)
 
     def _build(self, builder: PromptBuilder, source: Source, options: Options) -> tuple[Prompt, Drafter]:
-        with self.metrics.stage.labels("preprocess").time():
+        with self.metrics.stage.labels("preprocess").time(), self.metrics.trace.in_pool("preprocess"):
             if isinstance(source, Chat):
                 prompt = builder.from_messages(source.messages, options)
             else:
@@ -217,6 +229,7 @@ class Frontend:
             inbox.progress.append(step)
             if inbox.wakes_each_step or step.finish_reason or step.error:
                 inbox.changed.set()
+        metrics.trace.add(LOOP, "deliver", now, size=len(progress))
 
     def _heartbeat(self, due: float) -> None:
         if self._ready:

@@ -5,6 +5,8 @@ from collections import deque
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
 
+from mmserve.trace import Trace
+
 SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300)
 BUSY_WINDOW_SECONDS = 10
 
@@ -40,11 +42,17 @@ class BusyClock:
 
 
 class Metrics:
-    def __init__(self) -> None:
+    def __init__(self, trace: Trace) -> None:
+        self.trace = trace
         self.registry = CollectorRegistry()
         self.requests = self._counter("requests", "Requests ended, by how", "outcome")
         self.prompt_tokens = self._counter("prompt_tokens", "Prompt tokens accepted")
         self.generation_tokens = self._counter("generation_tokens", "Tokens generated")
+        self.decode_tokens = self._counter(
+            "decode_tokens", "Tokens from decode steps, by how those ran", "mode"
+        )
+        self.captures = self._gauge("graph_captures", "Graphs captured so far; constant once ready")
+        self.reserved = self._gauge("device_reserved_bytes", "Memory that the accelerator's allocator holds")
         self.preemptions = self._counter("preemptions", "Requests set back because the KV cache was full")
         self.preparing = self._gauge("requests_preparing", "Requests in or waiting for the thread pool")
         self.waiting = self._gauge("requests_waiting", "Requests waiting for a row or for KV blocks")

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 import torch.nn.functional as F
@@ -9,6 +10,10 @@ from torch import Tensor
 
 # (layer, qkv [T, heads + 2 * kv_heads, head_dim]) -> [T, heads * head_dim]
 Attend = Callable[[int, Tensor], Tensor]
+# (layer, q [T, heads, head_dim]) -> [T, heads * head_dim]
+Read = Callable[[int, Tensor], Tensor]
+# (layer, k, v), both [T, kv_heads, head_dim]
+Write = Callable[[int, Tensor, Tensor], None]
 
 
 @dataclass(frozen=True)
@@ -46,6 +51,15 @@ def masked_attention(q: Tensor, k: Tensor, v: Tensor, mask: Tensor) -> Tensor:
     return out.transpose(1, 2).reshape(q.shape[0] * q.shape[1], -1)
 
 
+def folded_attention(q: Tensor, k: Tensor, v: Tensor, mask: Tensor) -> Tensor:
+    """The same for a few queries. Heads that share keys become more queries, so no kernel repeats k and v."""
+    rows, width, heads, head_dim = q.shape
+    kv_heads = k.shape[1]
+    q = q.transpose(1, 2).reshape(rows, kv_heads, -1, head_dim)
+    out = F.scaled_dot_product_attention(q, k, v, mask.repeat(1, heads // kv_heads, 1)[:, None])
+    return out.reshape(rows, heads, width, head_dim).transpose(1, 2).reshape(rows * width, -1)
+
+
 class KVCache:
     def __init__(
         self, shape: CacheShape, num_blocks: int, block_size: int, device: torch.device, dtype: torch.dtype
@@ -66,20 +80,30 @@ class KVCache:
         The result rotates q and k, stores k and v, and attends.
         """
         heads, kv_heads = self.shape.num_heads, self.shape.num_kv_heads
-        cos, sin = angles.cos()[:, None], angles.sin()[:, None]
-        slots = batch.slots.long().clamp(min=0)
-        read = self._reader(batch)
+        rotate, write, read = self._rotation(angles), self.writer(batch.slots), self._reader(batch)
 
         def attend(layer: int, qkv: Tensor) -> Tensor:
-            q, k = rotate_halves(qkv[:, : heads + kv_heads], cos, sin).split([heads, kv_heads], dim=1)
-            self.keys[layer].flatten(0, 1).index_copy_(0, slots, k)
-            self.values[layer].flatten(0, 1).index_copy_(0, slots, qkv[:, heads + kv_heads :])
-            return read(layer, q)
+            q, k, v = qkv.split_with_sizes([heads, kv_heads, kv_heads], 1)
+            write(layer, rotate(k), v)
+            return read(layer, rotate(q))
 
         return attend
 
-    def _reader(self, batch: Batch) -> Callable[[int, Tensor], Tensor]:
-        """Attention over a copy of each sequence's blocks: (layer, q [T, heads, D]) -> [T, heads * D]."""
+    def _rotation(self, angles: Tensor) -> Callable[[Tensor], Tensor]:
+        return partial(rotate_halves, cos=angles.cos()[:, None], sin=angles.sin()[:, None])
+
+    def writer(self, slots: Tensor) -> Write:
+        slots = slots.long().clamp(min=0)
+
+        def write(layer: int, k: Tensor, v: Tensor) -> None:
+            self.keys[layer].flatten(0, 1).index_copy_(0, slots, k)
+            self.values[layer].flatten(0, 1).index_copy_(0, slots, v)
+
+        return write
+
+    def _reader(self, batch: Batch) -> Read:
+        """Attention over a copy of each sequence's blocks. In a graph that is the longest context's worth."""
+        attention = folded_attention if batch.is_decode else masked_attention
         if batch.is_decode:
             groups = [(batch.block_table, batch.indices, max(batch.kv_lengths))]
         else:
@@ -95,7 +119,7 @@ class KVCache:
 
         def read(layer: int, q: Tensor) -> Tensor:
             outputs = [
-                masked_attention(part.unflatten(0, mask.shape[:2]), *self._gather(layer, table), mask)
+                attention(part.unflatten(0, mask.shape[:2]), *self._gather(layer, table), mask)
                 for part, table, mask in zip(q.split(sizes), tables, masks, strict=True)
             ]
             return outputs[0] if len(outputs) == 1 else torch.cat(outputs)

@@ -1,10 +1,12 @@
 """The back-end interface, implemented in plain torch. It is the oracle that the tuned back ends override."""
 
-from collections.abc import Callable
+import time
+from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from functools import partial
 from itertools import groupby
+from typing import ClassVar, Protocol
 
 import torch
 import torch.nn.functional as F
@@ -38,7 +40,21 @@ class Tuning:
     draft_widths: tuple[int, ...] = (4, 8)  # each is a graph for every row bucket that may draft
 
 
+class Stamp(Protocol):
+    """A point in a stream's work."""
+
+    def query(self) -> bool: ...
+    def seconds(self) -> float:
+        """When the stream got there, on the clock of `time.perf_counter`. Waits for that."""
+
+
 class FinishedEvent:
+    def __init__(self) -> None:
+        self._created = time.perf_counter()
+
+    def seconds(self) -> float:
+        return self._created
+
     def query(self) -> bool:
         return True
 
@@ -60,8 +76,21 @@ class Backend:
         is_asynchronous=False,
     )
 
+    # For each operation that the self-check covers, the ways to run it, best first.
+    ladders: ClassVar[Mapping[str, tuple[str, ...]]] = {}
+
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
         self.device, self.dtype = device, dtype
+        self.rungs = {operation: ladder[0] for operation, ladder in self.ladders.items()}
+        self.num_captures = 0
+
+    def describe(self) -> dict[str, str]:
+        """Versions and settings, for a bug report."""
+        return {"threads": str(torch.get_num_threads()), "kernels": torch.backends.cpu.get_cpu_capability()}
+
+    def serving(self) -> AbstractContextManager[object]:
+        """Holds the process-wide settings that this device needs while requests run."""
+        return nullcontext()
 
     # Layers. Each takes weights as the checkpoint holds them, and packs them as it likes.
 
@@ -135,6 +164,14 @@ class Backend:
         """Bytes that the KV cache may take. A device that sizes it from free memory calls the argument first."""
         return 2**30
 
+    def reserve(self, num_bytes: int, run_largest_work: Callable[[], None]) -> None:
+        """Run the work, and have the allocator keep its peak and `num_bytes` more for the current stream."""
+        run_largest_work()
+
+    def reserved_bytes(self) -> int:
+        """Device memory that the allocator holds. Any thread may ask."""
+        return 0
+
     def host_buffer(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
         """Host memory that can be copied to or from the device without waiting."""
         return torch.zeros(shape, dtype=dtype)
@@ -144,13 +181,21 @@ class Backend:
 
     # Streams and graphs
 
+    @property
+    def uses_graphs(self) -> bool:
+        return self.rungs.get("decode attention", "").endswith("graph")
+
+    def stop_using_graphs(self) -> None:
+        if self.uses_graphs:
+            self.rungs["decode attention"] = self.rungs["decode attention"].replace("graph", "eager")
+
     def row_buckets(self, max_rows: int) -> list[int]:
         """Batch sizes that get a decode graph. Where nothing is captured, padding would only cost time."""
         return list(range(1, max_rows + 1))
 
-    def capture(self, run: Callable[[], None]) -> Replay:
-        """Record `run`, which reads and writes only tensors that outlive it."""
-        return lambda kv_lengths: run()
+    def capture(self, run: Callable[[], None], attends: bool) -> Replay:
+        """Record `run`, which reads and writes only tensors that outlive it. `attends`: it reads the cache."""
+        return run_eagerly(run, attends)
 
     def side_stream(self) -> AbstractContextManager[object]:
         return nullcontext()
@@ -159,8 +204,16 @@ class Backend:
         """Marks the end of what has been launched on the current stream."""
         return FinishedEvent()
 
+    def stamp(self) -> Stamp:
+        """Like `record_event`, but timed, which costs more."""
+        return FinishedEvent()
+
     def adopt(self, tensor: Tensor, event: Event) -> None:
         """Make a side-stream result, complete at `event`, safe to use on the current stream."""
+
+
+def run_eagerly(run: Callable[[], None], attends: bool) -> Replay:
+    return lambda kv_lengths: run()
 
 
 def add_then(normalise: Layer) -> Norm:

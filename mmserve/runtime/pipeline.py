@@ -10,9 +10,11 @@ from mmserve.metrics import Metrics
 from mmserve.runtime.job import Job, Progress
 from mmserve.runtime.runner import Runner
 from mmserve.runtime.sampler import NOT_A_NUMBER
+from mmserve.runtime.timeline import Timeline
 from mmserve.scheduling.blocks import SCRATCH_BLOCK
 from mmserve.scheduling.plan import Plan
 from mmserve.scheduling.scheduler import Scheduler, Selection
+from mmserve.trace import DECODE, HOST, VISION
 from mmserve.vision.encoder import Encoder
 from mmserve.vision.kernels import Event
 
@@ -33,16 +35,19 @@ class Pipeline:
         encoder: Encoder | None,
         overlap: bool,
         metrics: Metrics,
+        timeline: Timeline,
         deliver: Callable[[list[Progress]], None],
     ) -> None:
         self._scheduler, self._runner, self._encoder = scheduler, runner, encoder
         self._overlap, self._metrics, self._deliver = overlap, metrics, deliver
+        self._timeline = timeline
         self._jobs: dict[int, Job] = {}
         self._step: Step | None = None
         self._outbox: list[Progress] = []
         self._stage_seconds = {
             stage: metrics.stage.labels(stage) for stage in ("encode", "prefill", "decode")
         }
+        self._decode_tokens = metrics.decode_tokens.labels("replay" if runner.replays else "eager")
         blocks = scheduler.blocks
         metrics.waiting.set_function(lambda: len(scheduler.waiting))
         metrics.running.set_function(lambda: len(scheduler.running))
@@ -70,11 +75,20 @@ class Pipeline:
         if selection and (plan := self._scheduler.plan(selection)):
             started = time.perf_counter()
             self._metrics.busy.set(True)
-            self._step = Step(selection, plan, started, self._runner.launch(plan))
+            with self._timeline.launching(DECODE, "decode" if plan.is_decode else "prefill", len(plan.rows)):
+                self._step = Step(selection, plan, started, self._runner.launch(plan))
             if not self._overlap:
                 self._finish_step()
         self._report()
         self._encode(may_wait=selection is None)
+
+    def drain(self) -> None:
+        """Wait for both streams, which still use buffers that are about to be freed."""
+        if self._step:
+            self._step.done.synchronize()
+        while self._encoder and self._encoder.slices_in_flight():
+            self._encoder.wait()
+        self._timeline.collect(wait=True)
 
     def _take_in(self) -> None:
         if self._encoder:
@@ -99,7 +113,9 @@ class Pipeline:
         step, self._step = self._step, None
         if step is None:
             return
+        waiting_since = time.perf_counter()
         step.done.synchronize()
+        self._timeline.trace.add(HOST, "wait", waiting_since)
         seconds = time.perf_counter() - step.started
         self._note_device_state()
         plan, sampler = step.plan, self._runner.sampler
@@ -111,8 +127,9 @@ class Pipeline:
                     step.selection.sequences[entry].id,
                     "the model's logits are NaN or infinite; try another dtype",
                 )
+        num_tokens = 0
         for entry, sequence, tokens in self._scheduler.commit(step.selection, plan, chosen.tolist(), seconds):
-            logprobs = None
+            logprobs, num_tokens = None, num_tokens + len(tokens)
             if (options := self._jobs[sequence.id].options).logprobs:
                 logprobs = sampler.read_logprobs(entry * plan.width, len(tokens), options.top_logprobs)
             predicted = sequence.num_accepted, sequence.num_rejected
@@ -121,6 +138,8 @@ class Pipeline:
             )
             if sequence.finish_reason:
                 del self._jobs[sequence.id]
+        if plan.is_decode:
+            self._decode_tokens.inc(num_tokens)
         self._stage_seconds["decode" if plan.is_decode else "prefill"].observe(seconds)
 
     def _encode(self, may_wait: bool) -> None:
@@ -130,7 +149,8 @@ class Pipeline:
         if encoder.can_launch() and self._scheduler.may_encode():
             started = time.perf_counter()
             self._metrics.busy.set(True)
-            encoder.launch_slice()
+            with self._timeline.launching(VISION, "encode"):
+                encoder.launch_slice()
             if not self._overlap:
                 encoder.wait()
             seconds = time.perf_counter() - started

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from mmserve.backends.cache import Batch, KVCache
-from mmserve.backends.portable import Backend, Replay
+from mmserve.backends.portable import Backend, Replay, run_eagerly
 from mmserve.models.decoder import Decoder
 from mmserve.runtime.job import Job
 from mmserve.runtime.limits import Limits
@@ -70,8 +70,14 @@ class Runner:
 
     def allocate_cache(self, num_blocks: int) -> None:
         """Also captures the decode graphs, which point into the cache: largest first, to share memory."""
+        self._programs = {}
+        vars(self).pop("cache", None)  # two would not fit
         self.cache = self._backend.new_cache(self._decoder.cache_shape, num_blocks)
         self._programs = {shape: self._capture(*shape) for shape in sorted(self.decode_shapes, reverse=True)}
+
+    @property
+    def replays(self) -> bool:
+        return self._backend.uses_graphs
 
     def open_row(self, row: int, job: Job) -> None:
         self._jobs[row] = job
@@ -79,13 +85,15 @@ class Runner:
         self._position_offsets[row] = job.prompt.position_offset
         self.sampler.open_row(row, job)
 
-    def launch(self, plan: Plan) -> Event:
+    def launch(self, plan: Plan, eagerly: bool = False) -> Event:
         """The sampler holds the results once the event has fired."""
         for row, blocks in zip(plan.rows, plan.blocks, strict=True):
             if len(blocks) != self._table_lengths[row]:
                 self._block_tables[row, : len(blocks)] = blocks
                 self._table_lengths[row] = len(blocks)
         program, rows, indices = self._stage_decode(plan) if plan.is_decode else self._stage_prefill(plan)
+        if eagerly:
+            program = self._program(program.staging, program.batch, [], run_eagerly)
         sampler, lengths = self.sampler, program.batch.kv_lengths
         extra_bans = sampler.stage(program.staging, plan, rows, indices)
         self._adjusts = not sampler.adjusting_rows.isdisjoint(plan.rows)
@@ -117,8 +125,9 @@ class Runner:
     ) -> None:
         """Where each token goes in the cache. rows: [B], with `lengths` tokens each; indices: [T]."""
         blocks, offsets = np.divmod(indices, self._limits.block_size)
-        staging.host["slots"][:] = (
-            self._block_tables[rows.repeat(lengths), blocks] * self._limits.block_size + offsets
+        blocks = self._block_tables[rows.repeat(lengths), blocks]
+        staging.host["slots"][:] = np.where(
+            blocks == SCRATCH_BLOCK, self._backend.padding_slot, blocks * self._limits.block_size + offsets
         )
         staging.host["indices"][:] = indices
         staging.host["block_table"][:] = self._block_tables[rows]
@@ -131,7 +140,6 @@ class Runner:
         rows = np.array(plan.rows + [self._limits.max_rows] * (bucket - count))
         indices = np.array(plan.starts + [0] * (bucket - count))[:, None] + np.arange(width)  # [B, W]
         self._stage_places(program.staging, rows, width, indices.ravel())
-        host["slots"][count * width :] = self._backend.padding_slot
         host["positions"][:] = (indices + self._position_offsets[rows, None]).ravel()
         tokens = plan.tokens if width == 1 else [row + [0] * (width - len(row)) for row in plan.tokens]
         host["tokens"][:] = [*chain.from_iterable(tokens), *[0] * ((bucket - count) * width)]
@@ -157,7 +165,7 @@ class Runner:
         staging.host["image_places"][:] = np.concatenate(image_places)
         staging.host["last_places"][:] = np.cumsum(lengths) - 1
         batch = self._batch(staging, lengths, [end for _, end in spans], is_decode=False)
-        program = self._program(staging, batch, embeddings, lambda run: lambda _: run())
+        program = self._program(staging, batch, embeddings, run_eagerly)
         return program, rows, np.array(batch.kv_lengths)[:, None] - 1
 
     def _capture(self, num_rows: int, width: int) -> Program:
@@ -166,7 +174,6 @@ class Runner:
         rows, indices = np.full(num_rows, self._limits.max_rows), np.tile(np.arange(width), (num_rows, 1))
         self._arena.host.zero_()
         self._stage_places(staging, rows, width, indices.ravel())
-        staging.host["slots"][:] = self._backend.padding_slot
         self.sampler.stage(staging, Plan(is_decode=True), rows, indices)
         staging.upload()
         self._backend.record_event().synchronize()
@@ -187,14 +194,14 @@ class Runner:
         staging: Staging,
         batch: Batch,
         embeddings: list[Tensor],
-        capture: Callable[[Callable[[], None]], Replay],
+        capture: Callable[[Callable[[], None], bool], Replay],
     ) -> Program:
         return Program(
             staging,
             batch,
-            forward=capture(partial(self._forward, staging, batch, embeddings)),
-            sample=capture(partial(self.sampler.sample, staging)),
-            score=capture(partial(self.sampler.score, staging)),
+            forward=capture(partial(self._forward, staging, batch, embeddings), True),
+            sample=capture(partial(self.sampler.sample, staging), False),
+            score=capture(partial(self.sampler.score, staging), False),
         )
 
     def _forward(self, staging: Staging, batch: Batch, embeddings: list[Tensor]) -> None:

@@ -141,9 +141,12 @@ class Sampler:
         counts = self._counts.index_select(0, rows)[:, None]  # [B, 1, vocabulary]
         if width > 1:
             # Each place has also seen the draft tokens before it.
-            drafts = inputs["tokens"].view(-1, 1, width)[:, :, 1:].expand(-1, width, -1)
-            is_before = counts.new_ones(width, width - 1).tril(-1).expand_as(drafts)
-            counts = counts.repeat(1, width, 1).scatter_add_(2, drafts, is_before)
+            drafts = inputs["tokens"].view(-1, 1, width)[:, :, 1:]  # [B, 1, W - 1]
+            starts = torch.arange(len(rows) * width, device=rows.device).view(-1, width, 1) * self._vocab_size
+            is_before = counts.new_ones(width, width - 1).tril(-1).repeat(len(rows), 1)
+            counts = counts.repeat(1, width, 1)
+            # Not `scatter_add_`: scatters are very slow on Ascend.
+            counts.view(-1).index_add_(0, (starts + drafts).flatten(), is_before.flatten())
         present = counts.clamp(max=1)
         factor = torch.where(self._in_prompt.index_select(0, rows)[:, None] | (counts > 0), repetition, 1.0)
         scores.add_(self._bias.index_select(0, rows)[:, None])

@@ -5,7 +5,7 @@ from itertools import cycle, islice
 import numpy as np
 from PIL import Image
 
-from mmserve.request import Options
+from mmserve.request import MAX_TOP_LOGPROBS, Options
 from mmserve.runtime.job import Job, Prompt
 from mmserve.runtime.limits import Limits
 from mmserve.runtime.runner import Runner
@@ -61,3 +61,22 @@ def warm_up_decoder(runner: Runner, limits: Limits) -> None:
             Plan(is_decode, 1, rows[:count], [0] * count, [[0] * length] * count, blocks)
         ).synchronize()
     runner.cache.clear([SCRATCH_BLOCK])
+
+
+def replay_error(runner: Runner, limits: Limits) -> float:
+    """The most by which a log-probability differs between a replayed decode step and the same step run eagerly."""
+    prompt, blocks = [1, 2, 3][: limits.max_prefill_tokens], [SCRATCH_BLOCK + 1]
+    job = Job(Sequence(0, prompt, 1), Prompt(prompt), EVERY_OPTION)
+    runner.open_row(0, job)
+    runner.launch(Plan(False, 1, [0], [0], [prompt], [blocks])).synchronize()
+    results = []
+    for eagerly in (False, True):
+        runner.launch(Plan(True, 1, [0], [len(prompt)], [[4]], [blocks]), eagerly).synchronize()
+        [(_, tokens, logprobs)] = runner.sampler.read_logprobs(0, 1, MAX_TOP_LOGPROBS)
+        results.append(dict(zip(tokens, logprobs, strict=True)))
+    runner.cache.clear(blocks)
+    replayed, eager = results
+    if np.isnan(list(eager.values())).any():
+        return 0.0  # the model's own doing, which each request reports
+    floor = min(replayed.values())
+    return float(np.max([abs(replayed.get(token, floor) - logprob) for token, logprob in eager.items()]))

@@ -55,7 +55,7 @@ async def serve(model: str, engine_config: EngineConfig, config: ServerConfig) -
             await frontend.start()
             gc.collect()
             gc.freeze()  # a full collection over torch and transformers would stall every stream
-            sys.setswitchinterval(GIL_SWITCH_SECONDS)
+            sys.setswitchinterval(min(GIL_SWITCH_SECONDS, sys.getswitchinterval()))
             logger.info("ready on %s port %d", config.host, listener.getsockname()[1])
             await frontend.stopped.wait()
             raise EngineError("the engine stopped; see the log above")

@@ -1,0 +1,139 @@
+"""Streams, events, graphs and memory, which `torch.npu` and `torch.cuda` spell alike."""
+
+import gc
+import sys
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from mmserve.backends.cache import CacheShape, KVCache
+from mmserve.backends.portable import Backend, Replay, Stamp
+from mmserve.errors import LoadError
+from mmserve.vision.kernels import Event
+
+ROW_BUCKETS = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 192, 256, 384, 512)
+# Of the memory left after the largest work. The rest is for fragmentation and for outsize images.
+CACHE_SHARE = 0.85
+# How long the event loop may keep the device thread from the GIL. Python's 5 ms is several decode steps.
+SWITCH_SECONDS = 0.0002
+# Event times are float32 milliseconds, which lose their precision far from the origin.
+ORIGIN_LIFE_SECONDS = 10
+
+
+class Accelerator(Backend, ABC):
+    def __init__(self, index: int, dtype: torch.dtype | None) -> None:
+        self._api: Any = getattr(torch, self.name)
+        if index >= (count := self._api.device_count()):
+            raise LoadError(
+                f"there is no {self.name}:{index}, as this process sees {count}; pick a lower number"
+            )
+        self._api.set_device(index)
+        dtype = dtype or (torch.bfloat16 if self._api.is_bf16_supported() else torch.float16)
+        super().__init__(torch.device(self.name, index), dtype)
+        self._side = self._api.Stream()
+        self._origin: tuple[Any, float] | None = None
+
+    def describe(self) -> dict[str, str]:
+        free, total = self._api.mem_get_info()
+        return {
+            "card": self._api.get_device_name(self.device.index),
+            "memory": f"{free / 2**30:.1f} of {total / 2**30:.1f} GiB free",
+        }
+
+    @contextmanager
+    def serving(self) -> Iterator[None]:
+        interval, threads = sys.getswitchinterval(), torch.get_num_threads()
+        sys.setswitchinterval(SWITCH_SECONDS)
+        torch.set_num_threads(1)  # the host only copies, and idle OpenMP threads spin
+        gc.freeze()  # a full collection over the imported libraries takes as long as fifty steps
+        try:
+            yield
+        finally:
+            gc.unfreeze()
+            torch.set_num_threads(threads)
+            sys.setswitchinterval(interval)
+
+    def new_cache(self, shape: CacheShape, num_blocks: int) -> KVCache:
+        # Graphs point into one cache and end with it, and a pool cannot be used after its last graph.
+        self._graph_pool = self._api.graph_pool_handle()
+        return self._allocate_cache(shape, num_blocks)
+
+    @abstractmethod
+    def _allocate_cache(self, shape: CacheShape, num_blocks: int) -> KVCache: ...
+
+    def cache_budget(self, run_largest_work: Callable[[], None]) -> int:
+        run_largest_work()
+        self._api.synchronize()
+        # The allocator still holds that run's peak, so it is not counted as free.
+        return int(self._api.mem_get_info()[0] * CACHE_SHARE)
+
+    def reserve(self, num_bytes: int, run_largest_work: Callable[[], None]) -> None:
+        num_bytes = min(num_bytes, self._api.mem_get_info()[0] // 2)
+        ballast = torch.empty(num_bytes, dtype=torch.uint8, device=self.device)
+        run_largest_work()
+        del ballast  # into the allocator's cache
+
+    def reserved_bytes(self) -> int:
+        return int(self._api.memory_reserved(self.device.index))
+
+    def host_buffer(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+        return super().host_buffer(shape, dtype).pin_memory()
+
+    def upload(self, tensor: Tensor) -> Tensor:
+        # A copy from pageable memory would wait for the stream. torch keeps the pinned one until it is read.
+        return tensor.pin_memory().to(self.device, non_blocking=True)
+
+    def row_buckets(self, max_rows: int) -> list[int]:
+        return [rows for rows in ROW_BUCKETS if rows < max_rows] + [max_rows]
+
+    def capture(self, run: Callable[[], None], attends: bool) -> Replay:
+        if not self.uses_graphs:
+            return super().capture(run, attends)
+        run()  # a kernel loads on its first use, which a capture does not allow
+        self.num_captures += 1
+        return self._record(run, attends)
+
+    @abstractmethod
+    def _record(self, run: Callable[[], None], attends: bool) -> Replay: ...
+
+    def side_stream(self) -> AbstractContextManager[object]:
+        context: AbstractContextManager[object] = self._api.stream(self._side)
+        return context
+
+    def record_event(self) -> Event:
+        return self._recorded(enable_timing=False)
+
+    def stamp(self) -> Stamp:
+        if self._origin is None or time.perf_counter() - self._origin[1] > ORIGIN_LIFE_SECONDS:
+            origin = self._recorded(enable_timing=True)
+            origin.synchronize()
+            self._origin = origin, time.perf_counter()
+        return TimedEvent(self._recorded(enable_timing=True), *self._origin)
+
+    def adopt(self, tensor: Tensor, event: Event) -> None:
+        stream = self._api.current_stream()
+        stream.wait_event(event)
+        tensor.record_stream(stream)  # or the side stream could be given its memory while this one reads it
+
+    def _recorded(self, enable_timing: bool) -> Event:
+        event = self._api.Event(enable_timing=enable_timing)
+        event.record()
+        recorded: Event = event
+        return recorded
+
+
+class TimedEvent:
+    def __init__(self, event: Event, origin: Any, origin_seconds: float) -> None:
+        self._event, self._origin, self._origin_seconds = event, origin, origin_seconds
+
+    def query(self) -> bool:
+        return self._event.query()
+
+    def seconds(self) -> float:
+        self._event.synchronize()
+        return self._origin_seconds + float(self._origin.elapsed_time(self._event)) / 1000

@@ -1,0 +1,142 @@
+"""Small workloads, one for each operation, whose results must agree between a back end and the portable one."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from itertools import accumulate
+
+import torch
+from torch import Tensor
+
+from mmserve.backends.cache import Batch, CacheShape
+from mmserve.backends.portable import Backend
+
+NUM_LAYERS = 2  # enough to show a length update that reaches only one
+NUM_BLOCKS = 5
+# Out of order; the first starts in the cache's last block, where a padding slot of -1 would wrap round to.
+BLOCK_TABLE = [[4, 1], [2, 0], [0, 0]]
+
+
+@dataclass(frozen=True)
+class ModelShapes:
+    cache: CacheShape
+    width: int
+    mlp_width: int
+    vision_heads: tuple[int, int] | None  # (count, size)
+
+
+class Probes:
+    def __init__(self, backend: Backend, shapes: ModelShapes, rounded_to: torch.dtype) -> None:
+        """Two instances draw the same inputs. Each probe returns its results as [rows, ...] tensors."""
+        self._backend, self._shapes, self._rounded_to = backend, shapes, rounded_to
+        self._generator = torch.Generator().manual_seed(0)
+        model = shapes.cache
+        self._shape = CacheShape(NUM_LAYERS, model.num_heads, model.num_kv_heads, model.head_dim)
+        self.by_operation: dict[str, Callable[[], list[Tensor]]] = {
+            "RMSNorm": self._rms_norm,
+            "SwiGLU": lambda: [backend.swiglu(self._input(9, 2 * shapes.mlp_width))],
+            "GELU": lambda: [backend.activation("gelu")(self._input(9, shapes.width))],
+            "rotary": self._rotary,
+            "KV write": self._kv_write,
+            "vision attention": self._vision_attention,
+            "prefill attention": self._prefill,
+            "decode attention": lambda: self._decode(width=1) + self._decode(width=4),
+        }
+
+    def _random(self, *shape: int) -> Tensor:
+        return torch.randn(shape, generator=self._generator).to(self._rounded_to)
+
+    def _input(self, *shape: int) -> Tensor:
+        return self._backend.place(self._random(*shape))
+
+    def _qkv(self, num_tokens: int) -> Tensor:
+        shape = self._shape
+        return self._input(num_tokens, shape.num_heads + 2 * shape.num_kv_heads, shape.head_dim)
+
+    def _angles(self, num_tokens: int) -> Tensor:
+        return self._backend.upload(self._random(num_tokens, self._shape.head_dim // 2).float())
+
+    def _integers(self, values: list[int] | list[list[int]]) -> Tensor:
+        return self._backend.upload(torch.tensor(values, dtype=torch.int32))
+
+    def _rms_norm(self) -> list[Tensor]:
+        width, head_dim = self._shapes.width, self._shape.head_dim
+        norm, head_norm = (self._backend.rms_norm(self._random(size), 1e-6) for size in (width, head_dim))
+        x, residual = self._input(9, width), self._input(9, width)
+        return [norm(x)[0], *norm(x, residual), head_norm(self._qkv(9)[:, 1:])[0]]
+
+    def _rotary(self) -> list[Tensor]:
+        rotate = self._backend.rotation(self._angles(9))
+        _, vision_head_dim = self._shapes.vision_heads or (0, self._shape.head_dim)
+        vision_angles = self._backend.upload(self._random(9, vision_head_dim // 2).float())
+        vision = self._backend.rotation(vision_angles)(self._input(9, 3, vision_head_dim)[:, 1:])
+        return [rotate(self._qkv(9)[:, 1:]), vision]
+
+    def _kv_write(self) -> list[Tensor]:
+        cache, kv_heads = self._backend.new_cache(self._shape, NUM_BLOCKS), self._shape.num_kv_heads
+        size = cache.block_size
+        write = cache.writer(self._integers([2 * size - 1, 2 * size, size + 3, self._backend.padding_slot]))
+        write(1, self._input(4, kv_heads, self._shape.head_dim), self._qkv(4)[:, -kv_heads:])
+        return [half[1:] for half in (*cache.keys, *cache.values)]
+
+    def _vision_attention(self) -> list[Tensor]:
+        if not self._shapes.vision_heads:
+            return []
+        (heads, head_dim), lengths = self._shapes.vision_heads, [4, 150, 150, 37]
+        q, k, v = self._input(sum(lengths), 3, heads, head_dim).unbind(1)
+        return [self._backend.segment_attention(q, k, v, lengths, head_dim**-0.5)]
+
+    def _batch(self, starts: list[int], lengths: list[int], is_decode: bool) -> Batch:
+        size, table = self._backend.tuning.block_size, BLOCK_TABLE[: len(starts)]
+        spans = [range(start, start + length) for start, length in zip(starts, lengths, strict=True)]
+        slots = [
+            blocks[index // size] * size + index % size if blocks[0] else self._backend.padding_slot
+            for blocks, span in zip(table, spans, strict=True)
+            for index in span
+        ]
+        indices = self._integers([index for span in spans for index in span])
+        kv_lengths = [span.stop for span in spans]
+        return Batch(self._integers(slots), indices, self._integers(table), lengths, kv_lengths, is_decode)
+
+    def _prefill(self) -> list[Tensor]:
+        """Two prompts, then a chunk of each that has a history; one chunk crosses into a second block."""
+        cache = self._backend.new_cache(self._shape, NUM_BLOCKS)
+        outputs, first = [], [cache.block_size - 20, 3]
+        for starts, lengths in (([0, 0], first), (first, [50, 1])):
+            attend = cache.begin(self._batch(starts, lengths, False), self._angles(sum(lengths)))
+            outputs.append(attend(1, self._qkv(sum(lengths))))
+        return outputs
+
+    def _decode(self, width: int) -> list[Tensor]:
+        """Two rows and a padding row, replayed at growing lengths, one of them across a block boundary."""
+        backend, shapes = self._backend, self._shapes
+        cache, lengths = backend.new_cache(self._shape, NUM_BLOCKS), [width] * 3
+        batch = self._batch([0, 0, 0], lengths, True)
+        batch.slots.fill_(backend.padding_slot)
+        batch.kv_lengths = [2 * cache.block_size] * 3
+        qkv, angles, x = self._qkv(3 * width), self._angles(3 * width), self._input(3 * width, shapes.width)
+        norm = backend.rms_norm(self._random(shapes.width), 1e-6)
+        results = [
+            self._input(3 * width, self._shape.num_heads * self._shape.head_dim) for _ in range(NUM_LAYERS)
+        ]
+        dense = self._input(3 * width, shapes.width // 2)
+
+        def step() -> None:
+            attend = cache.begin(batch, angles)
+            for layer, result in enumerate(results):
+                result.copy_(attend(layer, qkv))
+            dense.copy_(backend.swiglu(norm(x, x)[0]))  # the other fused operators must bear capture too
+
+        replay = backend.capture(step, attends=True)
+        for half in (*cache.keys, *cache.values):
+            half.copy_(self._input(*half.shape))
+        outputs = []
+        for advance in accumulate([0, width, width]):
+            staged = self._batch([cache.block_size - width - 1 + advance, 1 + advance, 0], lengths, True)
+            batch.slots.copy_(staged.slots)
+            batch.indices.copy_(staged.indices)
+            batch.kv_lengths = staged.kv_lengths
+            qkv.copy_(self._qkv(3 * width))
+            replay(batch.kv_lengths)
+            backend.record_event().synchronize()
+            outputs += [result[: 2 * width].clone() for result in (*results, dense)]
+        return outputs

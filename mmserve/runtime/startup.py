@@ -1,0 +1,120 @@
+"""From a model's name to a warm pipeline: load, self-check, size the cache, capture, warm up."""
+
+import logging
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+
+from mmserve.backends.portable import Backend
+from mmserve.backends.probes import ModelShapes
+from mmserve.backends.selfcheck import Finding, self_check
+from mmserve.config import EngineConfig
+from mmserve.metrics import Metrics
+from mmserve.models.checkpoint import Checkpoint
+from mmserve.models.families import Model, load_model
+from mmserve.runtime.job import Progress
+from mmserve.runtime.limits import Limits, count_blocks, settle_limits
+from mmserve.runtime.pipeline import Pipeline
+from mmserve.runtime.runner import Runner
+from mmserve.runtime.timeline import Timeline
+from mmserve.runtime.warmup import replay_error, warm_up_decoder, warm_up_encoder
+from mmserve.scheduling.blocks import BlockPool
+from mmserve.scheduling.scheduler import Scheduler
+from mmserve.scheduling.share import TimeShare
+from mmserve.scheduling.widths import WidthPolicy
+from mmserve.vision.encoder import Encoder
+
+logger = logging.getLogger(__name__)
+
+# For each stream, beyond what warm-up needed: real batches mix what it ran apart.
+SPARE_BYTES = 256 * 2**20
+MAX_REPLAY_ERROR = 0.2  # in a log-probability
+
+
+@dataclass
+class Loaded:
+    model: Model
+    limits: Limits
+    # For `mmserve doctor`.
+    facts: dict[str, str]
+    findings: list[Finding]
+    is_asynchronous: bool
+
+
+def shapes_of(model: Model) -> ModelShapes:
+    decoder, vit = model.decoder, model.tower.vit_shape if model.tower else None
+    vision_heads = (vit.num_heads, vit.width // vit.num_heads) if vit else None
+    return ModelShapes(decoder.cache_shape, decoder.width, decoder.mlp_width, vision_heads)
+
+
+def build_pipeline(
+    name: str,
+    config: EngineConfig,
+    backend: Backend,
+    metrics: Metrics,
+    deliver: Callable[[list[Progress]], None],
+) -> tuple[Pipeline, Loaded]:
+    tuning = backend.tuning
+    model = load_model(Checkpoint(name), backend, config.load_format)
+    limits = settle_limits(config, model.decoder, backend)
+    findings = self_check(backend, shapes_of(model)) if config.self_check else []
+    runner = Runner(model.decoder, backend, limits)
+    tile_cache_bytes = config.embedding_cache_mb << 20
+    encoder = Encoder(model.tower, backend, tuning.slices, tile_cache_bytes) if model.tower else None
+    backend.record_event().synchronize()  # the side stream is about to read the weights
+    # A request holds its embeddings to the end, so on a card any cached token may have one beside it.
+    embedding_bytes = (
+        model.decoder.width * backend.dtype.itemsize if encoder and tuning.is_asynchronous else 0
+    )
+
+    def give_up_graphs(problem: str) -> None:
+        finding = Finding("decode step", "graph", False, problem)
+        logger.warning("%s; stepping down to eager", finding)
+        findings.append(finding)
+        backend.stop_using_graphs()
+
+    def warm_up(num_blocks: int) -> None:
+        try:
+            runner.allocate_cache(num_blocks)
+        except RuntimeError as error:
+            if not backend.uses_graphs:
+                raise
+            give_up_graphs(f"cannot be captured ({error})")
+            runner.allocate_cache(num_blocks)
+        if config.self_check and backend.uses_graphs and num_blocks > 1:
+            if (difference := replay_error(runner, limits)) <= MAX_REPLAY_ERROR:
+                findings.append(
+                    Finding("decode step", "graph", True, f"agrees with eager (error {difference:.2g})")
+                )
+            else:
+                give_up_graphs(f"disagrees with eager (error {difference:.2g})")
+                runner.allocate_cache(num_blocks)
+        # After the last capture, since each empties the allocator's cache.
+        backend.reserve(SPARE_BYTES, partial(warm_up_decoder, runner, limits))
+        if encoder and model.tower:
+            with backend.side_stream():
+                backend.reserve(
+                    SPARE_BYTES + tile_cache_bytes + num_blocks * limits.block_size * embedding_bytes,
+                    partial(warm_up_encoder, encoder, model.tower, tuning.slices),
+                )
+
+    token_bytes = model.decoder.cache_shape.bytes_per_token(backend.dtype) + embedding_bytes
+    num_blocks = count_blocks(config, limits, lambda: backend.cache_budget(lambda: warm_up(1)) // token_bytes)
+    warm_up(num_blocks)
+    num_tokens = (num_blocks - 1) * limits.block_size
+    summary = f"context {limits.max_model_len}, {limits.max_rows} rows, KV cache of {num_tokens} tokens"
+    logger.info("%s is warm on the %s back end in %s: %s", name, backend.name, backend.dtype, summary)
+
+    share = TimeShare(
+        config.decode_share or tuning.decode_share, tuning.prefill_seconds, limits.max_prefill_tokens
+    )
+    scheduler = Scheduler(
+        BlockPool(num_blocks, limits.block_size), limits.max_rows, share, WidthPolicy(runner.draft_widths)
+    )
+    overlap = tuning.is_asynchronous if config.overlap is None else config.overlap
+    metrics.captures.set_function(lambda: backend.num_captures)
+    metrics.reserved.set_function(backend.reserved_bytes)
+    timeline = Timeline(backend, metrics.trace)
+    facts = {"back end": backend.name, "dtype": str(backend.dtype), "sizes": summary, **backend.describe()}
+    pipeline = Pipeline(scheduler, runner, encoder, overlap, metrics, timeline, deliver)
+    return pipeline, Loaded(model, limits, facts, findings, tuning.is_asynchronous)

@@ -17,6 +17,7 @@ from mmserve.config import EngineConfig
 from mmserve.documents.pages import DocumentError, parse_page_ranges
 from mmserve.engine import Engine
 from mmserve.errors import EngineError, LoadError
+from mmserve.preflight import import_torch_npu
 from mmserve.server.settings import ServerConfig
 
 DEFAULT_MODEL = "ibm-granite/granite-docling-258M"
@@ -45,6 +46,7 @@ def settings(args: argparse.Namespace, config_type: type) -> dict[str, Any]:
 
 
 async def run_serve(args: argparse.Namespace) -> bool:
+    import_torch_npu()
     from mmserve.server.run import serve
 
     await serve(
@@ -64,6 +66,13 @@ async def run_parse(args: argparse.Namespace) -> bool:
 
 async def run_bench(args: argparse.Namespace) -> bool:
     return await bench(args.url, args.inputs, BenchConfig(**settings(args, BenchConfig)))
+
+
+async def run_doctor(args: argparse.Namespace) -> bool:
+    import_torch_npu()
+    from mmserve.doctor import doctor
+
+    return await doctor(args.model, EngineConfig(**settings(args, EngineConfig)))
 
 
 def build_parser() -> argparse.ArgumentParser:
@@ -99,6 +108,10 @@ def build_parser() -> argparse.ArgumentParser:
     )
     command.add_argument("--url", required=True, help="the server, such as http://127.0.0.1:8000")
     add_flags(command, BenchConfig, "load")
+
+    command = add_command("doctor", run_doctor, "check a device's answers and speed, for a bug report")
+    command.add_argument("model", metavar="MODEL", nargs="?", default=DEFAULT_MODEL, help="hub id or folder")
+    add_flags(command, EngineConfig, "engine")
     return parser
 
 

@@ -1,0 +1,24 @@
+"""Parity in 16 bits, where a near tie may go either way: the oracle follows the engine's tokens."""
+
+import pytest
+
+TOLERANCE = {"float16": 0.04, "bfloat16": 0.3}
+
+
+async def assert_close(engine, oracle, messages, count=8, dtype="float16", adjust=None, **options):
+    """`adjust(logits, output)` applies the request's penalties to the oracle's logits."""
+    options = {"temperature": 0, "ignore_eos": True, "logprobs": True, "top_logprobs": 20} | options
+    reply = await engine.chat(messages, max_tokens=count, **options)
+    tokens, tolerance = reply.token_ids, TOLERANCE[dtype]
+    prompt, _, logits = oracle.generate(messages, count, lambda _, __, output: tokens[len(output)])
+    assert reply.usage.prompt_tokens == len(prompt)
+    for index, (step, row) in enumerate(zip(reply.logprobs, logits, strict=True)):
+        ours = [step, *step.top]
+        theirs = row.log_softmax(-1)[[item.token_id for item in ours]].tolist()
+        assert [item.logprob for item in ours] == pytest.approx(theirs, abs=tolerance)
+        scores = adjust(row.clone(), tokens[:index]) if adjust else row
+        assert scores[tokens[index]] >= scores.max() - tolerance
+
+
+def metric(engine, name, **labels):
+    return engine._frontend.metrics.registry.get_sample_value(f"mmserve_{name}", labels)

@@ -1,0 +1,238 @@
+"""A card on which work takes modelled time and no CPU. Tensors have shapes but no values.
+
+The constants are assumptions about a 910B3, fixed before anything was measured against them.
+"""
+
+import math
+import mmap
+import struct
+import time
+from collections import deque
+from time import perf_counter
+
+import numpy as np
+import torch
+
+from torch_npu import kernels
+from torch_npu.card import Card, Memory, NpuTensor, inner_of, map_tensors, storage_of, tensors_in
+
+OPERATOR_SECONDS = 30e-6  # of host time, with the GIL held
+LAYER_UPDATE_SECONDS = 60e-6  # the same
+STEP_SECONDS = 1.4e-3  # of a decode step on the card, besides its reads
+BYTES_PER_SECOND = 1.6e12
+FLOPS = 150e12
+
+ATTENTION = "npu_fused_infer_attention_score"
+# The card's busy seconds, and the host seconds by which the stand-in's own Python overran the constants.
+METER = struct.Struct("dd")
+make_wrapper = torch.Tensor._make_wrapper_subclass
+
+
+def count_flops(name, args, kwargs):
+    """Of matrix products and attention; an eager operator is charged for nothing else."""
+    if name == "linear":
+        return 2 * args[0].numel() * args[1].shape[0]
+    if name == "npu_fusion_attention":
+        return 4 * args[0][0].numel() * int((np.diff(args[14], prepend=0) ** 2).sum())
+    if name == ATTENTION:
+        queries, keys = (
+            np.diff(kwargs["actual_seq_lengths"], prepend=0),
+            np.array(kwargs["actual_seq_lengths_kv"]),
+        )
+        return 4 * args[0][0].numel() * int((queries * (keys - (queries - 1) / 2)).sum())
+    return 0
+
+
+def signature(values):
+    return tuple(
+        [
+            v.spec
+            if type(v) is NpuTensor
+            else signature(v)
+            if type(v) is list and v and type(v[0]) is not int
+            else tuple(v)
+            if type(v) is list
+            else v
+            for v in values
+        ]
+    )
+
+
+class PacedCard(Card):
+    """Streams with work share the card equally. The host is the only source of work, so time is settled lazily."""
+
+    def __init__(self, rules, meter_path):
+        super().__init__(total_bytes=60 * 2**30)
+        self.rules = rules
+        with open(meter_path, "r+b") as file:
+            self._meter = mmap.mmap(file.fileno(), METER.size)
+        self._settled_at, self._busy, self._overrun = perf_counter(), 0.0, 0.0
+        self._active, self._timed, self._credit = [], deque(), 0.0
+        self._plans, self._specs, self._layouts = {}, {}, []
+        self._tokens = np.random.default_rng(0).integers(1000, 30000, 2**16)
+        self._num_downloads = 0
+
+    def pin(self, tensor):
+        return tensor.clone()
+
+    def empty(self, size, stride, dtype):
+        return self.wrap(torch.empty_strided(size, stride, dtype=dtype, device="meta"))
+
+    def wrap(self, inner, memory=None):
+        tensor = super().wrap(inner, memory)
+        tensor.spec = self._spec_of(inner)
+        return tensor
+
+    def _spec_of(self, inner):
+        """A small number that stands for a layout, since hashing the layout at every call would cost too much."""
+        return self._specs.setdefault((inner.shape, inner.stride(), inner.dtype), len(self._specs))
+
+    def dispatch(self, func, args, kwargs):
+        started = perf_counter()
+        if func._opname == "copy_":
+            return self._copy(started, *args)
+        key = (func, signature(args), signature(kwargs.values()))
+        if (plan := self._plans.get(key)) is None:
+            plan = self._plans[key] = self._plan(func, args, kwargs)
+        outputs, container, is_view, seconds = plan
+        results = []
+        for output in outputs:
+            if type(output) is tuple:
+                inner, shape, stride, dtype, spec, num_bytes = output
+                tensor = make_wrapper(NpuTensor, shape, stride, dtype=dtype, device=self.device)
+                tensor.inner, tensor.spec = inner, spec
+                tensor.memory = args[0].memory if is_view else Memory(self, num_bytes)
+                results.append(tensor)
+            else:
+                results.append(
+                    kwargs.get("out", args[0] if args else None) if output == "written" else output
+                )
+        if self.capturing and not is_view:
+            self.capturing.steps.append(
+                (func._opname, [inner_of(arg) for arg in args], kwargs.get("block_size"))
+            )
+        elif not is_view:
+            self._spend(started, OPERATOR_SECONDS)
+            self._enqueue(seconds)
+        return container(results) if container else results[0]
+
+    def _plan(self, func, args, kwargs):
+        name = func._opname
+        args, kwargs = map_tensors(inner_of, (args, kwargs))
+        args = [torch.device("meta") if isinstance(value, torch.device) else value for value in args]
+        kwargs |= {"device": "meta"} if "device" in kwargs else {}
+        if func.namespace == "npu":
+            getattr(kernels, name)(*args, **kwargs)
+            result = self.rules[name](*args, **kwargs)
+            result = map_tensors(lambda x: x.new_empty(x.shape), result)
+        elif func._schema.is_mutable:
+            return ["written"], None, False, 0.0
+        elif name == "linear":  # torch's own meta kernel is slow Python
+            result = args[0].new_empty(*args[0].shape[:-1], args[1].shape[0])
+        elif name in ("layer_norm", "gelu", "sigmoid"):
+            result = args[0].new_empty(args[0].shape)
+        else:
+            result = func(*args, **kwargs)
+        container = type(result) if isinstance(result, list | tuple) else None
+        outputs = [
+            (x, x.shape, x.stride(), x.dtype, self._spec_of(x), x.nbytes)
+            if isinstance(x, torch.Tensor)
+            else x
+            for x in (result if container else [result])
+        ]
+        first = tensors_in(result)[:1]
+        is_view = (
+            bool(first) and isinstance(args[0], torch.Tensor) and storage_of(first[0]) == storage_of(args[0])
+        )
+        return outputs, container, is_view, count_flops(name, args, kwargs) / FLOPS
+
+    def _copy(self, started, target, source, non_blocking=False):
+        if type(target) is not NpuTensor and target.dtype == torch.int64:
+            # The only integers that come back are chosen tokens. These are text in any real vocabulary.
+            self._num_downloads += 1
+            first = self._num_downloads * 131 % (len(self._tokens) - target.numel())
+            target.numpy()[:] = self._tokens[first : first + target.numel()]
+        if not self.capturing:
+            self._spend(started, OPERATOR_SECONDS)
+        return target
+
+    def _spend(self, started, seconds):
+        """Spins, holding the GIL. A call that took longer than its price is never refunded."""
+        deadline = started + seconds
+        self._overrun += max(0.0, perf_counter() - deadline)
+        while perf_counter() < deadline:
+            pass
+
+    def _enqueue(self, seconds):
+        if seconds:
+            self._settle()
+            self.current.launched += seconds
+            if self.current not in self._active:
+                self._active.append(self.current)
+
+    def _settle(self):
+        now = perf_counter()
+        clock, self._settled_at = self._settled_at, now
+        while self._active and clock < now:
+            sharers = len(self._active)
+            progress = min((now - clock) / sharers, *(s.launched - s.done for s in self._active))
+            for event in self._timed:
+                if event.seconds is None and event.position <= event.stream.done + progress + 1e-12:
+                    event.seconds = clock + (event.position - event.stream.done) * sharers
+            for stream in self._active[:]:
+                stream.done += progress
+                if stream.launched - stream.done < 1e-9:
+                    stream.done = stream.launched
+                    self._active.remove(stream)
+            self._busy += progress * sharers
+            clock += progress * sharers + 1e-9
+        while self._timed and self._timed[0].seconds is not None:
+            self._timed.popleft()
+
+    def record(self, event):
+        self._spend(perf_counter(), OPERATOR_SECONDS)
+        self._settle()
+        event.position = event.stream.launched
+        event.seconds = self._settled_at if event.position <= event.stream.done else None
+        if event.is_timed and event.seconds is None:
+            self._timed.append(event)
+
+    def query(self, event):
+        self._settle()
+        return event.position <= event.stream.done
+
+    def synchronize(self, event):
+        while not self.query(event):
+            work = event.position - event.stream.done
+            time.sleep(sum(min(work, stream.launched - stream.done) for stream in self._active))
+        METER.pack_into(self._meter, 0, self._busy, self._overrun)
+
+    def wait_event(self, stream, event):
+        kernels.require(self.query(event), "the paced card cannot hold one stream for another")
+        self._spend(perf_counter(), OPERATOR_SECONDS)
+
+    def replay(self, graph):
+        started = perf_counter()
+        if not hasattr(graph, "layers"):
+            self._cost(graph)
+        self._spend(started, OPERATOR_SECONDS)
+        if not graph.layers:
+            self._enqueue(graph.num_bytes / BYTES_PER_SECOND)
+
+    def _cost(self, graph):
+        """A decode step reads its weights and KV. A graph without attention (sampling) reads its inputs."""
+        attentions = [args for name, args, _ in graph.steps if name == ATTENTION]
+        graph.layers = len(attentions)
+        read = [args[1] for name, args, _ in graph.steps if name == "linear"]
+        graph.num_bytes = sum(x.nbytes for x in (read or tensors_in([args for _, args, _ in graph.steps])))
+        graph.token_bytes = sum(2 * math.prod(args[1].shape[2:]) * args[1].itemsize for args in attentions)
+
+    def update(self, graph, values):
+        """A layer's share of the step cannot start before its update."""
+        started = perf_counter()
+        num_bytes = graph.num_bytes + graph.token_bytes * sum(values["actual_seq_lengths_kv"])
+        layer_seconds = (STEP_SECONDS + num_bytes / BYTES_PER_SECOND) / graph.layers
+        for _ in range(graph.layers):
+            self._spend(started, LAYER_UPDATE_SECONDS)
+            started = perf_counter()
+            self._enqueue(layer_seconds)

@@ -1,0 +1,193 @@
+"""Each guard of the stand-in fires. Without that, the back end's passing on it would mean little."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+ATTENTION = "npu_fused_infer_attention_score"
+
+
+def ones(*shape, dtype=torch.float16):
+    return torch.ones(shape, dtype=dtype, device="npu")
+
+
+def attention(head_dim=64, dtype=torch.float16, block_size=128, **changes):
+    """A call of two one-token rows, valid unless changed. Value j of the cache is j, so the result is a mean."""
+    values = torch.arange(block_size, dtype=dtype)[None, :, None].repeat(2, 1, head_dim).to("npu")
+    arguments = {
+        "input_layout": "TND",
+        "num_heads": 2,
+        "num_key_value_heads": 1,
+        "block_table": ones(2, 1, dtype=torch.int32),
+        "block_size": block_size,
+        "actual_seq_lengths": [1, 2],
+        "actual_seq_lengths_kv": [3, 5],
+    } | changes
+    query, keys = ones(2, 2, head_dim, dtype=dtype), ones(2, block_size, head_dim, dtype=dtype)
+    return lambda: getattr(torch.ops.npu, ATTENTION)(query, keys, values, **arguments)[0]
+
+
+def capture(run, updatable=True):
+    graph = torch.npu.NPUGraph()
+    with torch.npu.graph(graph, auto_dispatch_capture=updatable):
+        out = run()
+    return graph, out
+
+
+def recorded():
+    event = torch.npu.Event()
+    event.record()
+    return event
+
+
+@pytest.fixture(autouse=True)
+def on_a_card(card):
+    with torch.inference_mode():
+        yield
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"actual_seq_kvlen": [3, 5]}, "Unknown keyword"),  # the schema
+        ({"input_layout": "BNSD"}, "queryDims"),  # Huawei's shape rule
+        ({"dtype": torch.float32}, "dtype"),
+        ({"head_dim": 72}, "head size"),
+        ({"block_size": 64}, "block size"),
+        ({"actual_seq_lengths": [0, 1, 2]}, "leading zero"),
+        ({"actual_seq_lengths": [1, 3]}, "must equal T"),
+        ({"actual_seq_lengths_kv": [3]}, "one KV length"),
+        ({"actual_seq_lengths_kv": [3, 129]}, "past the block table"),
+        ({"sparse_mode": 3}, "2048 x 2048"),
+    ],
+)
+def test_attention_limits(changes, message):
+    with pytest.raises(RuntimeError, match=message):
+        attention(**changes)()
+
+
+def test_a_mask_the_wrong_way_up():
+    mask = ones(2048, 2048, dtype=torch.bool).tril()
+    with pytest.raises(RuntimeError, match="above the diagonal"):
+        attention(sparse_mode=3, atten_mask=mask)()
+
+
+@pytest.mark.parametrize(
+    ("slots", "mode", "message"), [([0, 1], {}, "cache mode"), ([1, 1], {"cache_mode": "Norm"}, "unique")]
+)
+def test_kv_write_limits(slots, mode, message):
+    new, cache = ones(2, 1, 64), ones(1, 128, 1, 64)
+    with pytest.raises(RuntimeError, match=message):
+        torch.ops.npu.npu_scatter_pa_kv_cache(
+            new, new, cache, cache, torch.tensor(slots).int().to("npu"), **mode
+        )
+
+
+def test_a_host_tensor_in_an_operator():
+    with pytest.raises(RuntimeError, match="host tensor"):
+        ones(2) + torch.ones(2)
+
+
+def test_host_values_freeze_at_capture_and_tensors_do_not():
+    x, factors = ones(1), [2]
+    graph, out = capture(lambda: x * factors[0])
+    assert out.cpu().isnan()
+    factors[0] = 10
+    x.fill_(3)
+    graph.replay()
+    assert out.item() == 6
+
+
+def test_lengths_freeze_unless_updated():
+    frozen, out = capture(attention(), updatable=False)
+    frozen.replay()
+    assert out[:, 0, 0].cpu().tolist() == [1, 2]
+    graph, out = capture(attention())
+    graph.replay()
+    graph.update([{"actual_seq_lengths_kv": [7, 9]}])
+    assert out[:, 0, 0].cpu().tolist() == [3, 4]
+
+
+@pytest.mark.parametrize("sync", [torch.Tensor.item, torch.Tensor.cpu, lambda _: recorded().synchronize()])
+def test_a_host_sync_during_capture(sync):
+    x = ones(1)
+    with pytest.raises(RuntimeError, match="during capture"):
+        capture(lambda: sync(x))
+
+
+def test_a_replay_without_its_update():
+    capture(attention())[0].replay()
+    with pytest.raises(RuntimeError, match="without its update"):
+        recorded().synchronize()
+
+
+def test_an_unknown_update_key():
+    graph, _ = capture(attention())
+    graph.replay()
+    with pytest.raises(RuntimeError, match="unknown update key"):
+        graph.update([{"actual_seq_kvlen": [7, 9]}])
+
+
+def test_a_second_replay_in_flight():
+    graph, _ = capture(attention())
+    graph.replay()
+    graph.update([{"actual_seq_lengths_kv": [7, 9]}])
+    with pytest.raises(RuntimeError, match="second replay"):
+        graph.replay()
+
+
+def test_a_side_stream_result_needs_its_event_and_record_stream():
+    main = torch.npu.current_stream()
+    with torch.npu.stream(torch.npu.Stream()):
+        result, event = ones(1), recorded()
+    with pytest.raises(RuntimeError, match="without waiting for its event"):
+        result + 1
+    main.wait_event(event)
+    with pytest.raises(RuntimeError, match="record_stream"):
+        result + 1
+    result.record_stream(main)
+    assert (result + 1).item() == 2
+
+
+def test_a_download_arrives_only_with_its_event():
+    host = torch.zeros(1).pin_memory().copy_(ones(1), non_blocking=True)
+    assert host.item() == 0
+    recorded().synchronize()
+    assert host.item() == 1
+
+
+def test_overwriting_an_upload_in_flight():
+    host = torch.zeros(1).pin_memory()
+    ones(1).copy_(host, non_blocking=True)
+    host += 1
+    with pytest.raises(RuntimeError, match="changed under a copy"):
+        recorded().synchronize()
+
+
+SLOW = {
+    "item": lambda x, index: x.sum().item(),
+    "nonzero": lambda x, index: x.nonzero(),
+    "masked_select": lambda x, index: x.masked_select(x > 0),
+    "boolean indexing": lambda x, index: x[x > 0],
+    "repeat_interleave": lambda x, index: x.repeat_interleave(index),
+    "index_fill": lambda x, index: x.index_fill(0, index, 0),
+    "one_hot": lambda x, index: F.one_hot(index),
+    "masked_scatter_": lambda x, index: x.masked_scatter_(x > 0, x + 1),
+    "multinomial": lambda x, index: x.multinomial(1),
+    "scatter": lambda x, index: x.scatter(0, index, x),
+    "conv3d": lambda x, index: F.conv3d(x.view(1, 1, 1, 1, 2), x.view(1, 1, 1, 1, 2)),
+    "pageable copy": lambda x, index: x.copy_(torch.ones(2), non_blocking=True),
+    "float64": lambda x, index: x.double(),
+    "float mask": lambda x, index: F.scaled_dot_product_attention(
+        *[x.view(1, 1, 1, 2)] * 3, x[:1].view(1, 1)
+    ),
+}
+
+
+@pytest.mark.parametrize("name", SLOW)
+def test_slow_operators_fail_only_on_a_hot_path(card, name):
+    x, index = ones(2, dtype=torch.float32), ones(2, dtype=torch.int64)
+    SLOW[name](x, index)
+    card.is_hot = True
+    with pytest.raises(RuntimeError, match="slow on a hot path"):
+        SLOW[name](x, index)

@@ -32,6 +32,8 @@ def add_flags(parser: argparse.ArgumentParser, config_type: type, title: str) ->
         text += "" if item.default is None else " (default: %(default)s)"
         if kind is bool:
             group.add_argument(flag, action=argparse.BooleanOptionalAction, default=item.default, help=text)
+        elif kind == list[str]:
+            group.add_argument(flag, nargs="+", help=text)
         else:
             group.add_argument(
                 flag, type=kind, default=item.default, choices=item.metadata.get("choices"), help=text

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field, fields
 from typing import Any
 
 from mmserve.errors import LoadError
+from mmserve.vision.images import MAX_PIXELS
 
 DTYPES = ("auto", "float32", "bfloat16", "float16")
 
@@ -52,6 +53,14 @@ class EngineConfig:
     trace: str | None = setting(
         None, "file that gets a Chrome trace of the latest work when the engine stops"
     )
+    loop_guard: bool = setting(True, "end a reply that is stuck in a loop, with finish_reason length")
+    stall_seconds: float = setting(300.0, "give the device up for dead after one step of this long", above=0)
+    max_images: int = setting(64, "most images in a request", above=0)
+    # Pillow itself refuses more than this.
+    max_pixels: int = setting(MAX_PIXELS, "most pixels in an image", above=0, below=178_956_971)
+    max_tiles: int = setting(128, "most tiles that a request's options may cut an image into", above=0)
+    max_stop_strings: int = setting(64, "most stop strings in a request", above=0)
+    max_prediction_chars: int = setting(1_000_000, "longest prediction", above=0)
 
     def __post_init__(self) -> None:
         check_settings(self)

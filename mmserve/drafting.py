@@ -30,6 +30,7 @@ class DrafterFactory:
         if options.prediction:
             # No reply outruns the context, so cutting the prediction there bounds its cost and loses little.
             text = options.prediction.text[: CHARACTERS_PER_TOKEN * self._max_model_len]
+            text = text.encode(errors="replace").decode()  # the tokenizer refuses lone surrogates
             [encoding] = self._tokenizer.encode_batch_fast([text], add_special_tokens=False)
             tokens = [token for token in encoding.ids[: self._max_model_len] if token < self._vocab_size]
             prediction = Prediction(tokens, self._vocabulary)

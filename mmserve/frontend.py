@@ -15,7 +15,8 @@ from mmserve.admission import Admission
 from mmserve.config import EngineConfig
 from mmserve.drafting import DrafterFactory
 from mmserve.errors import EngineError, InvalidRequest, LoadError
-from mmserve.messages import Chat, Message
+from mmserve.loops import CHECK_EVERY
+from mmserve.messages import Chat, ImagePart, Message, Source
 from mmserve.metrics import Metrics
 from mmserve.prompt import PromptBuilder
 from mmserve.request import Delta, Options, Reply, parse_options
@@ -36,10 +37,6 @@ MAX_POOL_THREADS = 8
 HEARTBEAT_SECONDS = 0.1
 
 
-# What a request starts from: messages, text to continue, or its token ids.
-Source = Chat | str | list[int]
-
-
 @dataclass(slots=True)
 class Inbox:
     wakes_each_step: bool
@@ -55,6 +52,7 @@ class Frontend:
         self.metrics = Metrics(Trace(config.trace is not None))
         self._trace_path = config.trace
         self.stopped = asyncio.Event()
+        self._config = config
         self._worker = Worker(model, config, self.metrics, self)
         self._admission = Admission(min(MAX_POOL_THREADS, os.cpu_count() or 1), MAX_WAITING_PIXEL_BYTES)
         self._request_ids = itertools.count()
@@ -90,7 +88,7 @@ class Frontend:
             loaded = await loading
         finally:
             self._loading = None  # its result would keep the model alive after `close`
-        builder = PromptBuilder(loaded.model, loaded.limits.max_model_len)
+        builder = PromptBuilder(loaded.model, loaded.limits.max_model_len, self._config)
         sizes = loaded.model.decoder.vocab_size, loaded.limits.max_model_len
         self._drafters = await asyncio.to_thread(
             DrafterFactory, loaded.model.tokenizer.backend_tokenizer, *sizes
@@ -98,7 +96,7 @@ class Frontend:
         # Compiles the chat template. Its complaints are for a real request to hear.
         with suppress(InvalidRequest):
             await self._admission.run(
-                (0, 0), partial(builder.from_messages, [Message("user", ["."])], Options())
+                (0, 0), partial(builder.build, Chat([Message("user", ["."])]), Options())
             )
         if not self.stopped.is_set():
             self._ready = loaded, builder
@@ -106,9 +104,9 @@ class Frontend:
 
     async def close(self) -> None:
         self._stop("the engine has been closed")
-        if self._worker.is_alive():
-            self._worker.stop()
-            await asyncio.to_thread(self._worker.join)
+        self._worker.stop()
+        while self._worker.is_alive() and not self._worker.is_stalled:
+            await asyncio.to_thread(self._worker.join, HEARTBEAT_SECONDS)
         if self._trace_path and self.metrics.trace.spans:
             await asyncio.to_thread(self.metrics.trace.write, self._trace_path)
 
@@ -116,7 +114,7 @@ class Frontend:
         model = self.require_ready()[0].model
         # Document models write their markup as special tokens, and clients expect it without asking.
         options = parse_options(
-            values, {**model.sampling_defaults, "skip_special_tokens": model.tower is None}
+            values, {**model.sampling_defaults, "skip_special_tokens": model.tower is None}, self._config
         )
         for name, tokens in (("logit_bias", options.logit_bias), ("stop_token_ids", options.stop_token_ids)):
             if max(tokens, default=0) >= model.decoder.vocab_size:
@@ -124,6 +122,18 @@ class Frontend:
                     f"{name} has a token outside the vocabulary of {model.decoder.vocab_size}", name
                 )
         return options
+
+    def check_images(self, parts: list[ImagePart]) -> None:
+        self.require_ready()[1].check_images(parts)
+
+    async def tokenize(self, source: Source, options: Options) -> list[int]:
+        build = partial(self.require_ready()[1].build, source, options)
+        return (await self._admission.run((options.priority, next(self._request_ids)), build)).tokens
+
+    async def detokenize(self, tokens: list[int]) -> str:
+        if tokens:
+            await self.tokenize(tokens, Options())  # checks them
+        return str(self.require_ready()[0].model.tokenizer.backend_tokenizer.decode(tokens, False))
 
     async def reply(self, source: Source, options: Options) -> Reply:
         async with aclosing(self.generate(source, options, streamed=False)) as stream:
@@ -195,15 +205,18 @@ class Frontend:
         self._inboxes[request_id] = inbox
         self._worker.submit(Job(sequence, prompt, options))
         self.metrics.prompt_tokens.inc(len(prompt.tokens))
-        context = [] if isinstance(source, Chat) else prompt.tokens[-4:]
-        return ReplyWriter(loaded.model.tokenizer.backend_tokenizer, options, len(prompt.tokens), context)
+        context = prompt.tokens[-4:] if isinstance(source, str | list) else []
+        return ReplyWriter(
+            loaded.model.tokenizer.backend_tokenizer,
+            options,
+            len(prompt.tokens),
+            context,
+            self._config.loop_guard,
+        )
 
     def _build(self, builder: PromptBuilder, source: Source, options: Options) -> tuple[Prompt, Drafter]:
         with self.metrics.stage.labels("preprocess").time(), self.metrics.trace.in_pool("preprocess"):
-            if isinstance(source, Chat):
-                prompt = builder.from_messages(source.messages, options)
-            else:
-                prompt = builder.from_text(source) if isinstance(source, str) else builder.from_tokens(source)
+            prompt = builder.build(source, options)
             name_tiles(prompt.images, options.cache_salt)
             return prompt, self._drafters.create(prompt, options)
 
@@ -227,11 +240,19 @@ class Frontend:
                 self._admission.release(inbox.pixel_bytes)
                 inbox.pixel_bytes = 0
             inbox.progress.append(step)
-            if inbox.wakes_each_step or step.finish_reason or step.error:
+            if (
+                inbox.wakes_each_step
+                or step.finish_reason
+                or step.error
+                or len(inbox.progress) >= CHECK_EVERY
+            ):
                 inbox.changed.set()
         metrics.trace.add(LOOP, "deliver", now, size=len(progress))
 
     def _heartbeat(self, due: float) -> None:
+        if self._ready and self._worker.is_stalled:
+            logger.error("the device has spent over %g s on one step", self._config.stall_seconds)
+            self._stop("the engine's device thread stalled (see --stall-seconds); restart it")
         if self._ready:
             now = self._loop.time()
             self.metrics.loop_lag.observe(max(0.0, now - due))

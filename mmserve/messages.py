@@ -18,8 +18,15 @@ MAX_PATH_LENGTH = 4096
 
 
 @dataclass
+class Link:
+    """An image that the server has yet to fetch."""
+
+    url: str
+
+
+@dataclass
 class ImagePart:
-    source: str | bytes | Path | Image  # a string is base64
+    source: str | bytes | Path | Image | Link  # a string is base64
     field: str  # where it stood in the request, for error messages
 
 
@@ -32,6 +39,24 @@ class Message:
 @dataclass
 class Chat:
     messages: list[Message]
+
+
+@dataclass
+class Templated:
+    """Text that has been through the chat template, with a placeholder for each image."""
+
+    text: str
+    images: list[ImagePart]
+
+
+# What a request starts from. A string is text to continue, and a list its token ids.
+Source = Chat | Templated | str | list[int]
+
+
+def image_parts(source: Source) -> list[ImagePart]:
+    if isinstance(source, Chat):
+        return [part for message in source.messages for part in message.parts if isinstance(part, ImagePart)]
+    return source.images if isinstance(source, Templated) else []
 
 
 def parse_messages(messages: Any, allow_paths: bool) -> Chat:
@@ -70,15 +95,15 @@ def parse_part(part: Any, field: str, allow_paths: bool) -> str | ImagePart:
     if kind not in ("image_url", "image"):
         raise InvalidRequest(f'{field} must be a part of type "text" or "image_url"', field)
     source = part.get(kind)
-    if isinstance(source, Mapping):
-        source = source.get("url")
+    return parse_image(source.get("url") if isinstance(source, Mapping) else source, field, allow_paths)
+
+
+def parse_image(source: Any, field: str, allow_paths: bool) -> ImagePart:
     if isinstance(source, os.PathLike) or (allow_paths and isinstance(source, str) and is_path(source)):
         return ImagePart(Path(source).expanduser(), field)
     if not isinstance(source, str | bytes | Image):
-        raise InvalidRequest(f"{field}.{kind} must hold the image as a base64 data URL", field)
-    if isinstance(source, str) and URL_SCHEME.match(source):
-        raise InvalidRequest(f"{field}: images are not fetched from URLs; send a base64 data URL", field)
-    return ImagePart(source, field)
+        raise InvalidRequest(f"{field} must hold the image as a base64 data URL", field)
+    return ImagePart(Link(source) if isinstance(source, str) and URL_SCHEME.match(source) else source, field)
 
 
 def is_path(text: str) -> bool:

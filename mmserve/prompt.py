@@ -7,8 +7,9 @@ import numpy as np
 from jinja2 import TemplateError
 from numpy.typing import NDArray
 
+from mmserve.config import EngineConfig
 from mmserve.errors import InvalidRequest
-from mmserve.messages import ImagePart, Message
+from mmserve.messages import Chat, ImagePart, Link, Message, Source, image_parts
 from mmserve.models.families import Model
 from mmserve.request import Options
 from mmserve.runtime.job import Prompt
@@ -37,12 +38,32 @@ def grid_positions(
 
 
 class PromptBuilder:
-    def __init__(self, model: Model, max_model_len: int) -> None:
+    def __init__(self, model: Model, max_model_len: int, config: EngineConfig) -> None:
         self._tokenizer, self._tower, self._max_model_len = model.tokenizer, model.tower, max_model_len
-        self._vocab_size = model.decoder.vocab_size
+        self._vocab_size, self._config = model.decoder.vocab_size, config
+        if self._tower:
+            self._tower.max_tiles = config.max_tiles
 
-    def from_text(self, text: str) -> Prompt:
-        return self.from_tokens(self._encode(text, add_special_tokens=True))
+    def build(self, source: Source, options: Options) -> Prompt:
+        if isinstance(source, list):
+            return self.from_tokens(source)
+        if isinstance(source, str):
+            return self.from_tokens(self._encode(source, options.add_special_tokens is not False))
+        self.check_images(parts := image_parts(source))
+        if options.add_special_tokens:
+            raise InvalidRequest(
+                "the chat template adds its own special tokens; leave this out", "add_special_tokens"
+            )
+        text = self._apply_template(source.messages, options) if isinstance(source, Chat) else source.text
+        return (
+            self._with_images(text, parts, options) if self._tower else self.from_tokens(self._encode(text))
+        )
+
+    def check_images(self, parts: list[ImagePart]) -> None:
+        if parts and not self._tower:
+            raise InvalidRequest("this model reads text only; remove the images", parts[0].field)
+        if len(parts) > (limit := self._config.max_images):
+            raise InvalidRequest(f"the request has over {limit} images; send fewer, or raise --max-images")
 
     def from_tokens(self, tokens: list[int]) -> Prompt:
         if not tokens:
@@ -54,22 +75,13 @@ class PromptBuilder:
         self._check_length(len(tokens))
         return Prompt(tokens)
 
-    def from_messages(self, messages: list[Message], options: Options) -> Prompt:
-        image_parts = [part for message in messages for part in message.parts if isinstance(part, ImagePart)]
-        if image_parts and not self._tower:
-            raise InvalidRequest("this model reads text only; remove the images", image_parts[0].field)
-        text = self._apply_template(messages, options)
-        if not self._tower:
-            return self.from_tokens(self._encode(text))
-        return self._with_images(text, image_parts, options)
-
     def _with_images(self, text: str, parts: list[ImagePart], options: Options) -> Prompt:
         assert self._tower
         placeholder = self._tower.placeholder
         first, *followers = text.split(placeholder)
         if len(followers) != len(parts):
             raise InvalidRequest(
-                "the model's chat template has no place for an image in that message", "messages"
+                f"the prompt has {len(followers)} places for {len(parts)} image(s); put each image in a user turn"
             )
         # A run of embeddings is tokenised as one placeholder and widened afterwards. 0 marks a typed one.
         pieces, runs, prepared = [first], [0] * first.count(TYPED_PLACEHOLDER), []
@@ -98,11 +110,15 @@ class PromptBuilder:
         assert self._tower
         source = part.source
         try:
+            if isinstance(source, Link):
+                raise images.ImageError("only the server fetches URLs; pass the image, its path or its bytes")
             if isinstance(source, Path):
                 source = source.read_bytes()
             elif isinstance(source, str):
                 source = images.decode_base64(source)
-            image = images.open_image(source) if isinstance(source, bytes) else source
+            image = (
+                images.open_picture(source, self._config.max_pixels) if isinstance(source, bytes) else source
+            )
             return self._tower.prepare(images.to_upright_rgb(image), options.mm_processor_kwargs)
         except OptionError as error:
             raise InvalidRequest(f"mm_processor_kwargs: {error}", "mm_processor_kwargs") from None
@@ -121,7 +137,7 @@ class PromptBuilder:
             )
         except TemplateError as error:
             raise InvalidRequest(
-                f"the model's chat template refused the messages: {error}", "messages"
+                f"the model's chat template refused the messages: {error!s:.200}", "messages"
             ) from None
 
     def _content(self, message: Message) -> Any:
@@ -147,5 +163,5 @@ class PromptBuilder:
         if num_tokens >= self._max_model_len:
             raise InvalidRequest(
                 f"the prompt has at least {num_tokens} tokens, and the context of {self._max_model_len} must also "
-                "hold the reply; send less text, or fewer or smaller images"
+                "hold the reply; send less text, or fewer or smaller images (see --max-model-len)"
             )

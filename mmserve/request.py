@@ -8,6 +8,7 @@ from typing import Annotated, Any, Literal, TypeVar
 import msgspec
 from msgspec import Meta
 
+from mmserve.config import EngineConfig
 from mmserve.errors import InvalidRequest
 
 MAX_TOP_LOGPROBS = 20
@@ -36,8 +37,7 @@ class PredictedContent(msgspec.Struct):
 
     @property
     def text(self) -> str:
-        text = self.content if isinstance(self.content, str) else "".join(part.text for part in self.content)
-        return text.encode(errors="replace").decode()  # the tokenizer refuses lone surrogates
+        return self.content if isinstance(self.content, str) else "".join(part.text for part in self.content)
 
 
 class Options(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
@@ -55,7 +55,7 @@ class Options(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=T
     frequency_penalty: Penalty = 0.0
     no_repeat_ngram_size: Count = 0
     logit_bias: dict[Count, Annotated[float, Meta(ge=-100, le=100)]] = {}
-    stop: StopString | Annotated[list[StopString], Meta(max_length=64)] = []
+    stop: StopString | list[StopString] = []
     stop_token_ids: Annotated[list[Count], Meta(max_length=64)] = []
     include_stop_str_in_output: bool = False
     ignore_eos: bool = False
@@ -64,6 +64,7 @@ class Options(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=T
     top_logprobs: Annotated[int, Meta(ge=0, le=MAX_TOP_LOGPROBS)] = 0
     priority: Int64 = 0
     add_generation_prompt: bool = True
+    add_special_tokens: bool | None = None
     mm_processor_kwargs: dict[str, Any] = {}
     prediction: PredictedContent | None = None
     cache_salt: Annotated[str, Meta(max_length=1024)] = ""
@@ -89,17 +90,29 @@ def parse_as(kind: type[T], values: Any, field: str | None = None) -> T:
         return msgspec.convert(values, kind, strict=False)
     except msgspec.ValidationError as error:
         reason, _, place = str(error).partition(" - at ")
+        # These are msgspec's only messages that quote a value, or that may be long.
+        reason = "not an allowed value" if reason.startswith("Invalid enum value") else reason[:100]
         found = re.search(r"\$\.([\w.]+)", place)
         param = ".".join(part for part in (field, found and found[1]) if part) or None
         raise InvalidRequest(f"{param or 'request'}: {reason}", param) from None
 
 
-def parse_options(values: Mapping[str, Any], defaults: Mapping[str, Any]) -> Options:
+def parse_options(values: Mapping[str, Any], defaults: Mapping[str, Any], config: EngineConfig) -> Options:
     """None stands for an absent option."""
     given = {name: value for name, value in values.items() if value is not None}
     options = parse_as(Options, {**defaults, **given})
     if options.max_tokens is not None and options.min_tokens > options.max_tokens:
         raise InvalidRequest("min_tokens is above max_tokens; lower it", "min_tokens")
+    if len(options.stop_strings) > config.max_stop_strings:
+        raise InvalidRequest(
+            f"stop has over {config.max_stop_strings} strings; send fewer, or raise --max-stop-strings",
+            "stop",
+        )
+    if options.prediction and len(options.prediction.text) > (limit := config.max_prediction_chars):
+        raise InvalidRequest(
+            f"prediction has over {limit} characters; shorten it, or raise --max-prediction-chars",
+            "prediction",
+        )
     if options.top_logprobs and not options.logprobs:
         raise InvalidRequest("top_logprobs needs logprobs to be true", "top_logprobs")
     return options

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from mmserve.loops import LoopGuard
 from mmserve.request import Delta, Logprob, Options, Usage
 from mmserve.runtime.job import Progress, RawLogprobs
 
@@ -69,17 +70,29 @@ class StopFinder:
 class ReplyWriter:
     """Turns one request's progress into deltas."""
 
-    def __init__(self, tokenizer: Any, options: Options, num_prompt_tokens: int, context: list[int]) -> None:
+    def __init__(
+        self,
+        tokenizer: Any,
+        options: Options,
+        num_prompt_tokens: int,
+        context: list[int],
+        loop_guard: bool = False,
+    ) -> None:
         """`context` is the end of a prompt that the reply continues, so that a leading space is kept."""
         self._tokenizer, self._options, self._num_prompt_tokens = tokenizer, options, num_prompt_tokens
         self._detokenizer = Detokenizer(tokenizer, bool(options.skip_special_tokens), context)
         stops = options.stop_strings
         self._stops = StopFinder(stops, options.include_stop_str_in_output) if stops else None
         self._num_tokens = 0
+        self._loops = None
+        if loop_guard and not options.ignore_eos:
+            self._loops = LoopGuard(lambda tokens: str(tokenizer.decode(tokens, False)), options.min_tokens)
 
     def write(self, progress: list[Progress]) -> Delta:
         tokens = [token for step in progress for token in step.tokens]
         reason = progress[-1].finish_reason
+        if self._loops and (num_kept := self._loops.push(tokens)):
+            reason, tokens = "length", tokens[:num_kept]
         hides_last = reason == "stop" and not self._options.include_stop_str_in_output
         shown = tokens[:-1] if hides_last else tokens
         if self._stops is None:

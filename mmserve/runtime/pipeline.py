@@ -98,7 +98,7 @@ class Pipeline:
                     job.embeddings, job.sequence.awaits_images = result, False
                 else:
                     self._fail(
-                        request_id, "out of memory while encoding the images; send fewer or smaller ones"
+                        request_id, f"encoding failed ({type(result).__name__}); send fewer or smaller images"
                     )
         for sequence in self._scheduler.admit():
             job = self._jobs[sequence.id]

@@ -1,6 +1,7 @@
 """The one thread that touches the device: it loads the model, warms it up, then runs the pipeline."""
 
 import threading
+import time
 from queue import SimpleQueue
 from typing import Protocol
 
@@ -27,6 +28,12 @@ class Worker(threading.Thread):
         super().__init__(name="mmserve-device", daemon=True)
         self._model, self._config, self._metrics, self._listener = model, config, metrics, listener
         self._mail: SimpleQueue[Job | int | None] = SimpleQueue()
+        self._turn_started: float | None = None
+
+    @property
+    def is_stalled(self) -> bool:
+        started = self._turn_started
+        return started is not None and time.monotonic() - started > self._config.stall_seconds
 
     def submit(self, job: Job) -> None:
         self._mail.put(job)
@@ -63,4 +70,6 @@ class Worker(threading.Thread):
                         pipeline.abort(request_id)
                     case None:
                         return
+            self._turn_started = time.monotonic()
             pipeline.turn()
+            self._turn_started = None

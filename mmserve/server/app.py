@@ -1,58 +1,30 @@
 """The routes."""
 
 import time
-from collections.abc import AsyncGenerator, Callable, Mapping
-from contextlib import aclosing, suppress
+from collections.abc import Callable
 
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
+from starlette.middleware import Middleware
 from starlette.requests import ClientDisconnect, Request
-from starlette.responses import Response, StreamingResponse
+from starlette.responses import Response
 from starlette.routing import Route
-from starlette.types import Receive, Scope, Send
 
 from mmserve.errors import EngineError, InvalidRequest
 from mmserve.frontend import Frontend
-from mmserve.request import Delta
-from mmserve.server import replies, wire
-from mmserve.server.connection import check_key, read_body, while_connected
-from mmserve.server.replies import ChatFormat, CompletionFormat, Json, ReplyFormat
+from mmserve.messages import image_parts
+from mmserve.request import Options
+from mmserve.server import wire
+from mmserve.server.connection import EventStream, while_connected
+from mmserve.server.door import RETRY_LATER, Door, read_json
+from mmserve.server.media import MediaFetcher
+from mmserve.server.replies import ChatFormat, CompletionFormat, Format, Json, error_response, json_response
 from mmserve.server.settings import ServerConfig
+from mmserve.server.sglang import GenerateFormat, parse_generate
 
 CLIENT_CLOSED_REQUEST = 499
-
-
-def json_response(body: Json, status: int = 200, headers: Mapping[str, str] | None = None) -> Response:
-    return Response(replies.encode(body), status, headers, media_type="application/json")
-
-
-class EventStream(StreamingResponse):
-    """Closes the request's generator however the response ends; Starlette would leave that to the collector."""
-
-    def __init__(self, deltas: AsyncGenerator[Delta, None], form: ReplyFormat, include_usage: bool) -> None:
-        self._deltas, self._form, self._include_usage = deltas, form, include_usage
-        super().__init__(
-            self._events(), headers={"Cache-Control": "no-cache"}, media_type="text/event-stream"
-        )
-
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        async with aclosing(self._deltas):
-            with suppress(ClientDisconnect):
-                await while_connected(Request(scope, receive), self.stream_response(send))
-
-    async def _events(self) -> AsyncGenerator[bytes, None]:
-        for chunk in self._form.opening_chunks():
-            yield replies.event(chunk)
-        try:
-            async for delta in self._deltas:
-                if delta.text or delta.logprobs or delta.finish_reason:
-                    yield replies.event(self._form.chunk(delta))
-                if delta.usage and self._include_usage:
-                    yield replies.event(self._form.usage_chunk(delta.usage))
-        except EngineError as error:
-            yield replies.event(replies.error_body(500, str(error)))
-        yield replies.DONE
+Parse = Callable[[Json], wire.Call]
 
 
 class Api:
@@ -60,13 +32,13 @@ class Api:
         self._frontend, self._model, self._config = frontend, model, config
         self._name = config.served_model_name or model
         self._created = int(time.time())
+        self._media = MediaFetcher(config)
 
     async def health(self, request: Request) -> Response:
         self._frontend.require_ready()
         return json_response({"status": "ok"})
 
     async def models(self, request: Request) -> Response:
-        check_key(request, self._config.api_key)
         # Exactly one entry: MinerU's client refuses to choose among more.
         entry = {
             "id": self._name,
@@ -78,24 +50,47 @@ class Api:
         }
         return json_response({"object": "list", "data": [entry]})
 
+    async def model_info(self, request: Request) -> Response:
+        return json_response(
+            {"model_path": self._model, "tokenizer_path": self._model, "is_generation": True}
+        )
+
     async def metrics(self, request: Request) -> Response:
-        check_key(request, self._config.api_key)
         return Response(generate_latest(self._frontend.metrics.registry), media_type=CONTENT_TYPE_LATEST)
 
     async def chat(self, request: Request) -> Response:
-        return await self._generate(request, wire.parse_chat, ChatFormat(self._name))
+        return await self._answer(request, wire.parse_chat, ChatFormat(self._name))
 
     async def completions(self, request: Request) -> Response:
-        return await self._generate(request, wire.parse_completion, CompletionFormat(self._name))
+        return await self._answer(request, wire.parse_completion, CompletionFormat(self._name))
 
-    async def _generate(
-        self, request: Request, parse: Callable[[bytes], wire.Call], form: ReplyFormat
-    ) -> Response:
-        check_key(request, self._config.api_key)
-        call = parse(await read_body(request, self._config.max_body_mb))
+    async def generate(self, request: Request) -> Response:
+        return await self._answer(request, parse_generate, GenerateFormat())
+
+    async def tokenize(self, request: Request) -> Response:
+        call, options = await self._accept(request, wire.parse_tokenize)
+        tokens = await while_connected(request, self._frontend.tokenize(call.source, options))
+        return json_response(
+            {"count": len(tokens), "max_model_len": self._frontend.max_model_len, "tokens": tokens}
+        )
+
+    async def detokenize(self, request: Request) -> Response:
+        call, _ = await self._accept(request, wire.parse_detokenize)
+        assert isinstance(call.source, list)
+        return json_response({"prompt": await self._frontend.detokenize(call.source)})
+
+    async def _accept(self, request: Request, parse: Parse) -> tuple[wire.Call, Options]:
+        call = parse(await read_json(request, self._config))
         if call.model not in ("", self._name, self._model):
             raise HTTPException(404, f"that model is not served here; ask for {self._name!r}")
         options = self._frontend.parse_options(call.options)
+        if parts := image_parts(call.source):
+            self._frontend.check_images(parts)
+            await while_connected(request, self._media.fetch_all(parts, request.scope["ticket"]))
+        return call, options
+
+    async def _answer(self, request: Request, parse: Parse, form: Format) -> Response:
+        call, options = await self._accept(request, parse)
         if not call.stream:
             reply = await while_connected(request, self._frontend.reply(call.source, options))
             return json_response(form.whole(reply))
@@ -105,29 +100,37 @@ class Api:
         return EventStream(deltas, form, call.include_usage)
 
     async def report(self, request: Request, error: Exception) -> Response:
-        status, message, param, headers = 500, "internal error; see the server's log", None, None
         match error:
             case ClientDisconnect():
-                status, message = CLIENT_CLOSED_REQUEST, "the client hung up"
+                return error_response(CLIENT_CLOSED_REQUEST, "the client hung up")
             case InvalidRequest():
-                status, message, param = 400, str(error), error.param
+                return error_response(400, str(error), error.param)
             case HTTPException():
-                status, message, headers = error.status_code, error.detail, error.headers
+                return error_response(error.status_code, error.detail, headers=error.headers)
             case EngineError() if not self._frontend.is_ready:
-                status, message, headers = 503, str(error), {"Retry-After": "5"}
+                return error_response(503, str(error), headers=RETRY_LATER)
             case EngineError():
-                message = str(error)
-        return json_response(replies.error_body(status, message, param), status, headers)
+                return error_response(500, str(error))
+        return error_response(500, "internal error; see the server's log")
 
 
 def create_app(frontend: Frontend, model: str, config: ServerConfig) -> Starlette:
     api = Api(frontend, model, config)
     routes = [
-        Route("/health", api.health),
-        Route("/metrics", api.metrics),
-        Route("/v1/models", api.models),
         Route("/v1/chat/completions", api.chat, methods=["POST"]),
         Route("/v1/completions", api.completions, methods=["POST"]),
+        Route("/v1/models", api.models),
+        Route("/health", api.health),
+        Route("/metrics", api.metrics),
+        Route("/tokenize", api.tokenize, methods=["POST"]),
+        Route("/detokenize", api.detokenize, methods=["POST"]),
+        Route("/generate", api.generate, methods=["POST"]),
+        Route("/health_generate", api.health),
+        Route("/get_model_info", api.model_info),
     ]
     errors = (ClientDisconnect, InvalidRequest, HTTPException, EngineError, Exception)
-    return Starlette(routes=routes, exception_handlers=dict.fromkeys(errors, api.report))
+    return Starlette(
+        routes=routes,
+        middleware=[Middleware(Door, config)],
+        exception_handlers=dict.fromkeys(errors, api.report),
+    )

@@ -1,36 +1,19 @@
-"""What the server does about the connection itself: the key, the body's size, and hang-ups."""
+"""Ties a request's work to its connection, so that a hang-up frees it."""
 
 import asyncio
-import hmac
-from collections.abc import Coroutine
-from contextlib import suppress
+from collections.abc import AsyncGenerator, Coroutine
+from contextlib import aclosing, suppress
 from typing import Any, TypeVar
 
-from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect, Request
+from starlette.responses import StreamingResponse
+from starlette.types import Receive, Scope, Send
+
+from mmserve.errors import EngineError
+from mmserve.request import Delta
+from mmserve.server import replies
 
 T = TypeVar("T")
-
-
-def check_key(request: Request, key: str | None) -> None:
-    scheme, _, given = request.headers.get("authorization", "").partition(" ")
-    # Starlette decodes headers as Latin-1, so this gives back the bytes that were sent.
-    if key and not (
-        scheme.lower() == "bearer" and hmac.compare_digest(given.encode("latin-1"), key.encode())
-    ):
-        raise HTTPException(401, "the API key is missing or wrong; send Authorization: Bearer <key>")
-
-
-async def read_body(request: Request, max_mb: int) -> bytes:
-    too_large = HTTPException(413, f"the body is above {max_mb} MiB; send less, or raise --max-body-mb")
-    if int(request.headers.get("content-length", 0)) > max_mb << 20:
-        raise too_large
-    chunks, size = [], 0
-    async for chunk in request.stream():
-        chunks.append(chunk)
-        if (size := size + len(chunk)) > max_mb << 20:
-            raise too_large
-    return b"".join(chunks)
 
 
 async def while_connected(request: Request, work: Coroutine[Any, Any, T]) -> T:
@@ -50,5 +33,31 @@ async def while_connected(request: Request, work: Coroutine[Any, Any, T]) -> T:
         raise
     finally:
         watching.cancel()
-        with suppress(asyncio.CancelledError):
-            await watching
+
+
+class EventStream(StreamingResponse):
+    """Closes the request's generator however the response ends; Starlette would leave that to the collector."""
+
+    def __init__(
+        self, deltas: AsyncGenerator[Delta, None], form: replies.Format, include_usage: bool
+    ) -> None:
+        self._deltas, self._form, self._include_usage = deltas, form, include_usage
+        super().__init__(
+            self._events(), headers={"Cache-Control": "no-cache"}, media_type="text/event-stream"
+        )
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        async with aclosing(self._deltas):
+            with suppress(ClientDisconnect):
+                await while_connected(Request(scope, receive), self.stream_response(send))
+
+    async def _events(self) -> AsyncGenerator[bytes, None]:
+        for chunk in self._form.opening_chunks():
+            yield replies.event(chunk)
+        try:
+            async for delta in self._deltas:
+                if delta.text or delta.logprobs or delta.finish_reason:
+                    yield b"".join(map(replies.event, self._form.chunks(delta, self._include_usage)))
+        except EngineError as error:
+            yield replies.event(replies.error_body(500, str(error)))
+        yield replies.DONE

@@ -4,7 +4,10 @@ import json
 import time
 import uuid
 from abc import ABC, abstractmethod
-from typing import Any
+from collections.abc import Mapping
+from typing import Any, Protocol
+
+from starlette.responses import Response
 
 from mmserve.request import Delta, Logprob, Reply, Usage
 from mmserve.text import INCOMPLETE
@@ -28,6 +31,16 @@ def error_body(status: int, message: str, param: str | None = None) -> Json:
     return {"error": {"message": message, "type": kind, "param": param, "code": status}}
 
 
+def json_response(body: Json, status: int = 200, headers: Mapping[str, str] | None = None) -> Response:
+    return Response(encode(body), status, headers, media_type="application/json")
+
+
+def error_response(
+    status: int, message: str, param: str | None = None, headers: Mapping[str, str] | None = None
+) -> Response:
+    return json_response(error_body(status, message, param), status, headers)
+
+
 def usage_body(usage: Usage) -> Json:
     return {
         "prompt_tokens": usage.prompt_tokens,
@@ -38,6 +51,12 @@ def usage_body(usage: Usage) -> Json:
             "rejected_prediction_tokens": usage.rejected_prediction_tokens,
         },
     }
+
+
+class Format(Protocol):
+    def whole(self, reply: Reply, /) -> Json: ...
+    def opening_chunks(self) -> list[Json]: ...
+    def chunks(self, delta: Delta, include_usage: bool) -> list[Json]: ...
 
 
 class ReplyFormat(ABC):
@@ -64,8 +83,12 @@ class ReplyFormat(ABC):
     def chunk(self, delta: Delta) -> Json:
         return {**self._header, "object": self.chunk_object, "choices": [self._choice(delta)]}
 
-    def usage_chunk(self, usage: Usage) -> Json:
-        return {**self._header, "object": self.chunk_object, "choices": [], "usage": usage_body(usage)}
+    def chunks(self, delta: Delta, include_usage: bool) -> list[Json]:
+        chunk = self.chunk(delta)
+        # Usage goes in an event of its own: vLLM's benchmark ignores it beside a token.
+        if delta.usage and include_usage:
+            return [chunk, {**chunk, "choices": [], "usage": usage_body(delta.usage)}]
+        return [chunk]
 
     def opening_chunks(self) -> list[Json]:
         return []

@@ -3,8 +3,13 @@
 import asyncio
 import gc
 import logging
+import math
+import resource
+import signal
 import socket
 import sys
+from contextlib import suppress
+from pathlib import Path
 
 import uvicorn
 
@@ -18,7 +23,7 @@ logger = logging.getLogger(__name__)
 
 # Longer than clients keep idle sockets (5 s is common), so that we never close one as they reuse it.
 KEEP_ALIVE_SECONDS = 75
-DRAIN_SECONDS = 30
+LAST_WORDS_SECONDS = 5  # after the drain, for clients to read that their requests failed
 BACKLOG = 4096
 # The device thread gives up the GIL at every operator; by default it could wait 5 ms to get it back.
 GIL_SWITCH_SECONDS = 0.001
@@ -34,9 +39,19 @@ def listen(config: ServerConfig) -> socket.socket:
         ) from None
 
 
+def allow_many_connections() -> None:
+    """The usual soft limit of 1,024 open files is below what load tests open."""
+    _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with suppress(ValueError, OSError):  # macOS refuses its own hard limit
+        resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
+
+
 async def serve(model: str, engine_config: EngineConfig, config: ServerConfig) -> None:
     """Runs until a signal. Raises if the engine fails, so that the process exits and can be restarted."""
+    if (folder := config.allowed_local_media_path) and not Path(folder).expanduser().is_dir():
+        raise LoadError(f"--allowed-local-media-path is {folder}, which is not a folder")
     listener = listen(config)
+    allow_many_connections()
     frontend = Frontend(model, engine_config)
     server = uvicorn.Server(
         uvicorn.Config(
@@ -46,7 +61,8 @@ async def serve(model: str, engine_config: EngineConfig, config: ServerConfig) -
             log_level="warning",
             backlog=BACKLOG,
             timeout_keep_alive=KEEP_ALIVE_SECONDS,
-            timeout_graceful_shutdown=DRAIN_SECONDS,
+            timeout_graceful_shutdown=math.ceil(config.drain_seconds) + LAST_WORDS_SECONDS,
+            ws="none",
         )
     )
 
@@ -58,15 +74,25 @@ async def serve(model: str, engine_config: EngineConfig, config: ServerConfig) -
             sys.setswitchinterval(min(GIL_SWITCH_SECONDS, sys.getswitchinterval()))
             logger.info("ready on %s port %d", config.host, listener.getsockname()[1])
             await frontend.stopped.wait()
-            raise EngineError("the engine stopped; see the log above")
+            if not server.should_exit:
+                raise EngineError("the engine stopped; see the log above")
         finally:
             server.should_exit = True
 
-    engine = asyncio.create_task(run_engine())
+    async def end_drain() -> None:
+        while not server.should_exit:
+            await asyncio.sleep(0.1)
+        await asyncio.sleep(config.drain_seconds)
+        await frontend.close()
+
+    # Once it has drained, uvicorn raises the signal again, which would end the process before it tidies up.
+    signal.signal(signal.SIGTERM, lambda *_: None)
+    engine, deadline = asyncio.create_task(run_engine()), asyncio.create_task(end_drain())
     try:
         await server.serve([listener])
         if engine.done():
             engine.result()
     finally:
         engine.cancel()
+        deadline.cancel()
         await frontend.close()

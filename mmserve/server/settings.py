@@ -10,8 +10,16 @@ class ServerConfig:
     host: str = setting("127.0.0.1", "address to listen on")
     port: int = setting(8000, "port to listen on", above=-1, below=65536)
     served_model_name: str | None = setting(None, "the model's name in the API; default: MODEL")
-    api_key: str | None = setting(None, "bearer key for all routes but /health; default: $MMSERVE_API_KEY")
-    max_body_mb: int = setting(128, "largest request body, in MiB", above=0)
+    api_key: str | None = setting(None, "bearer key for all routes but health; default: $MMSERVE_API_KEY")
+    allowed_media_domains: list[str] | None = setting(None, "hosts (or host:port) that image URLs may name")
+    allowed_local_media_path: str | None = setting(None, "folder below which file:// images may be read")
+    max_body_mb: int = setting(128, "largest request, in MiB, fetched images included", above=0)
+    max_json_depth: int = setting(32, "deepest nesting in a request", above=5, below=500)
+    max_json_items: int = setting(500_000, "most commas and opening brackets in a request", above=0)
+    upload_seconds: float = setting(120.0, "time to send a request's body, and to fetch its images", above=0)
+    max_queue: int = setting(4096, "most requests in the server at once", above=0)
+    max_queued_mb: int = setting(4096, "most MiB of requests in the server at once", above=0)
+    drain_seconds: float = setting(120.0, "time that running requests get after SIGTERM", above=0)
 
     def __post_init__(self) -> None:
         check_settings(self)

@@ -1,14 +1,12 @@
 """Request bodies, as OpenAI and vLLM clients write them."""
 
-import codecs
 from dataclasses import dataclass
 from typing import Annotated, Any
 
 import msgspec
 
 from mmserve.errors import InvalidRequest
-from mmserve.frontend import Source
-from mmserve.messages import parse_messages
+from mmserve.messages import Source, parse_messages
 from mmserve.request import MAX_TOP_LOGPROBS, Count, Options, parse_as
 
 # Options that we know and lack, with the values that ask for nothing. Other unknown fields are tolerated.
@@ -75,13 +73,12 @@ class Call:
     include_usage: bool
 
 
-def parse_chat(body: bytes) -> Call:
-    fields = decode_object(body)
+def parse_chat(fields: dict[str, Any]) -> Call:
     return make_call(fields, parse_messages(fields.get("messages"), allow_paths=False))
 
 
-def parse_completion(body: bytes) -> Call:
-    fields = {"max_tokens": DEFAULT_COMPLETION_TOKENS, **decode_object(body)}
+def parse_completion(fields: dict[str, Any]) -> Call:
+    fields = {"max_tokens": DEFAULT_COMPLETION_TOKENS, **fields}
     prompt = fields.get("prompt")
     if isinstance(prompt, list) and prompt and isinstance(prompt[0], str | list):
         if len(prompt) > 1:
@@ -97,18 +94,12 @@ def parse_completion(body: bytes) -> Call:
     return make_call(fields, prompt if isinstance(prompt, str) else parse_as(list[int], prompt, "prompt"))
 
 
-def decode_object(body: bytes) -> dict[str, Any]:
-    """The body's fields, without those that are null."""
-    try:
-        fields = msgspec.json.decode(body.removeprefix(codecs.BOM_UTF8))
-    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
-        reason = (
-            error if isinstance(error, msgspec.DecodeError) else "it is not UTF-8, or is nested too deeply"
-        )
-        raise InvalidRequest(f"the body is not valid JSON: {reason}") from None
-    if not isinstance(fields, dict):
-        raise InvalidRequest("the body must be a JSON object")
-    return {name: value for name, value in fields.items() if value is not None}
+def parse_tokenize(fields: dict[str, Any]) -> Call:
+    return parse_chat(fields) if "messages" in fields else parse_completion(fields)
+
+
+def parse_detokenize(fields: dict[str, Any]) -> Call:
+    return make_call(fields, parse_as(list[int], fields.get("tokens"), "tokens"))
 
 
 def make_call(fields: dict[str, Any], source: Source) -> Call:

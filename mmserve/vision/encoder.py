@@ -1,5 +1,6 @@
 """Runs a tower on the side stream in slices, packing tiles across requests."""
 
+import logging
 import time
 from collections import deque
 from collections.abc import Hashable
@@ -13,6 +14,8 @@ from mmserve.vision.cache import EmbeddingCache
 from mmserve.vision.kernels import Event, Kernels, SliceLimits
 from mmserve.vision.tower import PreparedImage, Resumable, Tile, Tower
 
+logger = logging.getLogger(__name__)
+
 # One slice runs while the next is launched; any more would only queue ahead of decode.
 MAX_SLICES_IN_FLIGHT = 2
 
@@ -24,6 +27,7 @@ class Job:
     keys: list[Hashable]  # of the images' tiles, in order
     missing: dict[Hashable, Tile] = field(default_factory=dict)
     features: dict[Hashable, Tensor] = field(default_factory=dict)
+    goes_alone: bool = False  # after a shared batch has failed, to find whose fault it was
 
 
 class Encoder:
@@ -49,7 +53,7 @@ class Encoder:
                 job.missing[key] = tile
         if not job.missing:
             with self._kernels.side_stream():
-                self._finish(request_id, self._assemble(job))
+                self._complete(request_id, job)
 
     def discard(self, request_id: int) -> None:
         self._jobs.pop(request_id, None)
@@ -96,11 +100,15 @@ class Encoder:
         batch: dict[Hashable, Tile] = {}
         room = self._limits.batch_patches
         for job in sorted(self._jobs.values(), key=lambda job: job.rank):
+            if batch and job.goes_alone:
+                break
             for key, tile in job.missing.items():
                 room -= 0 if key in batch else len(tile.patches)
                 if batch and room < 0:
                     return batch
                 batch[key] = tile
+                if job.goes_alone:
+                    return batch
         return batch
 
     def _encode_batch(self) -> Resumable[None]:
@@ -109,10 +117,12 @@ class Encoder:
             patches = torch.from_numpy(np.concatenate([tile.patches for tile in batch.values()]))
             grids = [tile.grid for tile in batch.values()]
             outputs = yield from self._tower.encode(self._kernels.upload(patches), grids)
-        except (torch.OutOfMemoryError, MemoryError) as error:
+        except Exception as error:  # if the device itself has failed, the next step will say so
             for request_id, job in list(self._jobs.items()):
                 if job.missing.keys() & batch.keys():
-                    self._finish(request_id, error.with_traceback(None))
+                    job.goes_alone = True
+                    if len(batch) == 1:
+                        self._fail(request_id, error)
             return
         encoded = dict(zip(batch, outputs, strict=True))
         for key, tile in batch.items():
@@ -123,13 +133,20 @@ class Encoder:
                 job.features[key] = encoded[key]
                 del job.missing[key]
             if not job.missing:
-                self._finish(request_id, self._assemble(job))
+                self._complete(request_id, job)
 
-    def _assemble(self, job: Job) -> Tensor:
+    def _complete(self, request_id: int, job: Job) -> None:
         features, pieces = (job.features[key] for key in job.keys), []
-        for image in job.images:
-            pieces += self._tower.assemble(image, [next(features) for _ in image.tiles])
-        return torch.cat(pieces)
+        try:
+            for image in job.images:
+                pieces += self._tower.assemble(image, [next(features) for _ in image.tiles])
+            self._finish(request_id, torch.cat(pieces))
+        except Exception as error:
+            self._fail(request_id, error)
+
+    def _fail(self, request_id: int, error: Exception) -> None:
+        logger.error("encoding an image failed", exc_info=error)
+        self._finish(request_id, error.with_traceback(None))  # the traceback holds the activations
 
     def _finish(self, request_id: int, result: Tensor | Exception) -> None:
         del self._jobs[request_id]

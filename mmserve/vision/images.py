@@ -3,14 +3,18 @@
 import binascii
 import io
 import struct
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import numpy as np
 import pybase64
 from PIL import ExifTags, Image, ImageOps, ImageStat, UnidentifiedImageError
+from PIL.TiffImagePlugin import TiffImageFile
 
 FORMATS = ("JPEG", "PNG", "WEBP", "TIFF", "GIF", "BMP", "AVIF")
 MAX_PIXELS = 80_000_000  # above an A3 page at 600 dpi
-DECODER_ERRORS = (OSError, ValueError, SyntaxError, EOFError, IndexError, RuntimeError, struct.error)
+STANDARD_BASE64 = str.maketrans("-_", "+/", "= \t\r\n")
+HEIF_BRANDS = (b"ftypheic", b"ftypheix", b"ftyphevc", b"ftypmif1", b"ftypmsf1")
 
 
 class ImageError(ValueError):
@@ -19,45 +23,86 @@ class ImageError(ValueError):
 
 def decode_base64(text: str) -> bytes:
     """Takes a data URL or bare base64; wrapped, unpadded and URL-safe forms too."""
-    payload = text.partition(",")[2] if text[:5].lower() == "data:" else text
+    payload = text.partition(",")[2] if text[:32].lstrip().lower().startswith("data:") else text
     try:
         # Validating is also the fast path.
         return pybase64.b64decode(payload, validate=True)
     except (binascii.Error, ValueError):
-        payload = "".join(payload.split()).rstrip("=").replace("-", "+").replace("_", "/")
+        payload = payload.translate(STANDARD_BASE64)
     try:
         return pybase64.b64decode(payload + "=" * (-len(payload) % 4), validate=True)
     except (binascii.Error, ValueError):
         raise ImageError("it is not valid base64; send data:image/png;base64,<the file in base64>") from None
 
 
-def open_image(data: bytes) -> Image.Image:
-    """The format comes from the bytes, since clients mislabel it. Pixels are not decoded yet."""
+@contextmanager
+def decoding() -> Iterator[None]:
+    """Given damaged data, Pillow's decoders raise nearly every kind of exception."""
     try:
-        image = Image.open(io.BytesIO(data), formats=FORMATS)
+        yield
+    except (ImageError, MemoryError):
+        raise
     except Image.DecompressionBombError:
-        raise ImageError(f"it has more than {MAX_PIXELS:,} pixels; scale it down") from None
-    except UnidentifiedImageError:
-        if data.startswith(b"%PDF"):
-            raise ImageError("it is a PDF; send each page as an image, or use `mmserve parse`") from None
-        raise ImageError(
-            f"it is not in a supported format; convert it to one of {', '.join(FORMATS)}"
-        ) from None
-    except DECODER_ERRORS as error:
-        raise ImageError("its header is damaged; send the whole file") from error
-    if image.width * image.height > MAX_PIXELS:
-        raise ImageError(f"it has more than {MAX_PIXELS:,} pixels; scale it down")
+        raise ImageError("it has too many pixels; scale it down (see --max-pixels)") from None
+    except Exception as error:
+        raise ImageError("it is truncated or damaged; send the whole file") from error
+
+
+def open_image(data: bytes, max_pixels: int = MAX_PIXELS) -> Image.Image:
+    """The format comes from the bytes, since clients mislabel it. Pixels are not decoded yet."""
+    with decoding():
+        try:
+            image = Image.open(io.BytesIO(data), formats=FORMATS)
+        except UnidentifiedImageError:
+            raise ImageError(advice_for_unknown(data)) from None
+    if image.width * image.height > max_pixels:
+        raise ImageError(f"it has over {max_pixels:,} pixels; scale it down, or raise --max-pixels")
     return image
+
+
+def advice_for_unknown(data: bytes) -> str:
+    if b"%PDF-" in data[:1024]:
+        return "it is a PDF; send each page as an image, or use `mmserve parse`"
+    if data[4:12] in HEIF_BRANDS:
+        return "it is HEIC; export it as JPEG or PNG"
+    return f"it is damaged or not in a supported format; send one of {', '.join(FORMATS)}"
+
+
+def open_picture(data: bytes, max_pixels: int = MAX_PIXELS) -> Image.Image:
+    """As `open_image`, for a caller that reads one frame and must not drop pages unseen."""
+    image = open_image(data, max_pixels)
+    with decoding():
+        if isinstance(image, TiffImageFile) and image.is_animated and has_second_page(image):
+            raise ImageError("it is a TIFF of several pages; send each as an image, or use `mmserve parse`")
+    return image
+
+
+def has_second_page(image: TiffImageFile) -> bool:
+    """A second frame may be just a thumbnail of the first."""
+    image.seek(1)
+    is_thumbnail = image.tag_v2.get(ExifTags.Base.NewSubfileType, 0) & 1
+    has_third = is_thumbnail and image.n_frames > 2
+    image.seek(0)
+    return bool(has_third or not is_thumbnail)
 
 
 def to_upright_rgb(image: Image.Image) -> Image.Image:
     """Decodes the image. The argument is left as it was, and may be what is returned."""
-    try:
+    with decoding():
         image.load()
-        if image.getexif().get(ExifTags.Base.Orientation, 1) != 1:
+        if orientation(image) != 1:
             image = ImageOps.exif_transpose(image)
-    except DECODER_ERRORS as error:
-        raise ImageError("it is truncated or damaged; send the whole file") from error
+        return to_rgb(image)
+
+
+def orientation(image: Image.Image) -> object:
+    try:
+        return image.getexif().get(ExifTags.Base.Orientation, 1)
+    except (SyntaxError, ValueError, OSError, struct.error):
+        return 1  # broken metadata does not spoil the pixels
+
+
+def to_rgb(image: Image.Image) -> Image.Image:
     if not image.width or not image.height:
         raise ImageError("it has no pixels")
     if image.mode.startswith("I") or image.mode == "F":

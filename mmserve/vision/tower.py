@@ -43,6 +43,14 @@ class PreparedImage:
 class Tower(ABC):
     placeholder: str  # what the chat template writes for an image, and the token under each embedding
     vit_shape: "VitShape"
+    max_tiles = 128
+
+    def check_tiles(self, count: int) -> None:
+        """For `prepare`, before it spends the memory."""
+        if count > self.max_tiles:
+            raise OptionError(
+                f"the image would take over {self.max_tiles} tiles; ask for fewer, or raise --max-tiles"
+            )
 
     @abstractmethod
     def prepare(self, image: Image, overrides: Mapping[str, Any]) -> PreparedImage:
@@ -68,7 +76,7 @@ def parse_settings(kind: type[S], preprocessor: Mapping[str, Any], overrides: Ma
     try:
         return msgspec.convert({**defaults, **overrides}, kind)
     except msgspec.ValidationError as error:
-        raise OptionError(f"{error}; this model takes {', '.join(names)}") from None
+        raise OptionError(f"{error!s:.100}; this model takes {', '.join(names)}") from None
 
 
 def require(name: str, value: Any, *supported: Any) -> None:

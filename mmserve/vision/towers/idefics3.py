@@ -73,6 +73,7 @@ class Idefics3Tower(Tower):
         prepared = PreparedImage([], [])
         columns, rows = count_tiles(*image.size, size) if settings.do_image_splitting else (1, 1)
         if columns * rows > 1:
+            self.check_tiles(columns * rows + 1)
             image = image.resize((columns * size, rows * size), self._resample)
             prepared.tiles += cut_into_tiles(image, size, self._patch_size)
             for row in range(1, rows + 1):

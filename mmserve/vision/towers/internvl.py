@@ -103,6 +103,7 @@ class InternVlTower(Tower):
         columns, rows = count_tiles(*image.size, size, counts) if settings.crop_to_patches else (1, 1)
         tiles = []
         if columns * rows > 1:
+            self.check_tiles(columns * rows + 1)
             canvas = image.resize((columns * size, rows * size), self._resample)
             tiles += cut_into_tiles(canvas, size, self._patch_size)
         tiles += cut_into_tiles(image.resize((size, size), self._resample), size, self._patch_size)

@@ -19,6 +19,10 @@ class Server:
     process: subprocess.Popen
     statuses_before_ready: set = field(default_factory=set)
 
+    @property
+    def port(self):
+        return httpx.URL(self.url).port
+
     def metrics(self):
         text = httpx.get(f"{self.url}/metrics").raise_for_status().text
         samples = [sample for family in text_string_to_metric_families(text) for sample in family.samples]
@@ -38,9 +42,9 @@ def wait_until(condition, seconds=60):
 
 
 @contextmanager
-def serving(model, *flags, command=MMSERVE):
+def serving(model, *flags, command=MMSERVE, log=None):
     port = free_port()
-    process = subprocess.Popen([*command, "serve", str(model), "--port", str(port), *flags])
+    process = subprocess.Popen([*command, "serve", str(model), "--port", str(port), *flags], stderr=log)
     server = Server(f"http://127.0.0.1:{port}", process)
 
     def is_ready():

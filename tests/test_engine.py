@@ -13,6 +13,7 @@ from mmserve import Engine, EngineError, InvalidRequest
 from mmserve.admission import Admission
 from mmserve.runtime.runner import Runner
 from mmserve.vision.towers.idefics3 import Idefics3Tower
+from tests.checkpoints import save_text_model
 from tests.oracle import assert_matches
 from tests.samples import data_url, image_bytes, noise_image, user
 
@@ -127,14 +128,47 @@ async def test_nan_fails_one_request_and_poisons_no_other(tiny_vlm, oracle):
         await asyncio.gather(*(assert_matches(engine, oracle, [user("hi")], count=3) for _ in range(3)))
 
 
-async def test_out_of_memory_in_the_tower_fails_that_request_alone(engine, oracle, monkeypatch):
-    def encode(self, patches, grids):
-        raise torch.OutOfMemoryError
+@pytest.mark.parametrize("error", [torch.OutOfMemoryError, RuntimeError])
+async def test_a_failure_in_the_tower_spares_the_rest_of_its_batch(tiny_vlm, oracle, monkeypatch, error):
+    encode, shared_failures = Idefics3Tower.encode, []
 
-    monkeypatch.setattr(Idefics3Tower, "encode", encode)
-    with pytest.raises(EngineError, match="out of memory"):
-        await engine.chat([user(noise_image(9, 9, seed=404))])
-    await assert_matches(engine, oracle, [user("still here")])
+    def encode_all_but_black(self, patches, grids):
+        if (patches.amax(1) == 0).any():
+            shared_failures.append(len(grids) > 1)
+            raise error
+        return encode(self, patches, grids)
+
+    monkeypatch.setattr(Idefics3Tower, "encode", encode_all_but_black)
+    half_black = noise_image(96, 96)
+    half_black.paste("black", (0, 64, 96, 96))
+    async with Engine(tiny_vlm, device="cpu") as engine:
+        good = [
+            assert_matches(engine, oracle, [user(noise_image(50, 50, seed))], count=2) for seed in range(4)
+        ]
+        results = await asyncio.gather(
+            *good[:2], engine.chat([user(half_black)]), *good[2:], return_exceptions=True
+        )
+    failure = results.pop(2)
+    assert isinstance(failure, EngineError) and error.__name__ in str(failure)
+    assert results == [None] * 4
+    assert shared_failures == [True, False]
+
+
+async def test_a_reply_stuck_in_a_loop_ends_early(tmp_path):
+    folder = save_text_model(tmp_path, "llama", max_position_embeddings=2048)
+    stuck = {"messages": [user("hi")], "logit_bias": {40: 100}, "max_tokens": 700}
+    async with (
+        Engine(folder, device="cpu") as engine,
+        Engine(folder, device="cpu", loop_guard=False) as unguarded,
+    ):
+        replies = await asyncio.gather(
+            engine.chat(**stuck), engine.chat(**stuck, ignore_eos=True), unguarded.chat(**stuck)
+        )
+    assert [(reply.finish_reason, len(reply.token_ids)) for reply in replies] == [
+        ("length", 512),
+        ("length", 700),
+        ("length", 700),
+    ]
 
 
 async def test_a_dead_device_thread_fails_every_waiter(tiny_vlm, monkeypatch):
@@ -161,6 +195,8 @@ async def test_closing_fails_waiters_and_frees_the_model(tiny_vlm):
         isinstance(result, EngineError) for result in await asyncio.gather(*calls, return_exceptions=True)
     )
     assert device_threads() == before
+    del calls  # their tracebacks hold the engine's frames
+    await asyncio.sleep(0.01)
     gc.collect()
     assert decoder() is None
     with pytest.raises(EngineError, match="not running"):

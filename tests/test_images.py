@@ -10,7 +10,7 @@ from tests.samples import image_bytes, noise_image
 
 
 def read(data):
-    return np.asarray(images.to_upright_rgb(images.open_image(data)))
+    return np.asarray(images.to_upright_rgb(images.open_picture(data)))
 
 
 def test_base64_as_people_send_it():
@@ -55,3 +55,45 @@ def test_16_bits_are_scaled_not_clipped(kind):
 def test_too_many_pixels_are_refused_before_decoding():
     with pytest.raises(images.ImageError, match="scale it down"):
         images.open_image(image_bytes(Image.new("1", (9000, 9000)))[:200])
+
+
+def gradient():
+    ramp = Image.linear_gradient("L").resize((48, 32))
+    return Image.merge("RGB", [ramp, ramp.point(lambda value: 255 - value), ramp.point(lambda value: 90)])
+
+
+@pytest.mark.filterwarnings("ignore:Corrupt EXIF")
+@pytest.mark.parametrize(
+    ("kind", "mode", "options"),
+    [
+        ("JPEG", "RGB", {"progressive": True, "quality": 95}),
+        ("JPEG", "CMYK", {"quality": 95}),
+        ("JPEG", "RGB", {"exif": b"Exif\0\0not exif at all", "quality": 95}),
+        ("MPO", "RGB", {"save_all": True, "append_images": [noise_image(48, 32)], "quality": 95}),
+        ("PNG", "P", {}),
+        ("PNG", "RGBA", {}),
+        ("WEBP", "RGB", {"lossless": True}),
+        ("TIFF", "CMYK", {"compression": "tiff_lzw"}),
+        ("GIF", "P", {"save_all": True, "append_images": [noise_image(48, 32)]}),
+        ("BMP", "RGB", {}),
+        ("AVIF", "RGB", {"quality": 95}),
+    ],
+)
+def test_every_format_gives_the_picture_and_half_a_file_gives_none(kind, mode, options):
+    image = gradient().quantize() if mode == "P" else gradient().convert(mode)
+    data = image_bytes(image, kind, **options)
+    assert np.abs(read(data).astype(int) - np.asarray(gradient())).mean() < 4
+    first_frame = image_bytes(image, kind, **{**options, "save_all": False, "append_images": []})
+    with pytest.raises(images.ImageError):
+        read(first_frame[: len(first_frame) * 3 // 4])
+
+
+def test_a_fax_page():
+    page = noise_image(64, 40).convert("1")
+    assert np.array_equal(read(image_bytes(page, "TIFF", compression="group4"))[..., 0] > 0, page)
+
+
+def test_a_thumbnail_is_not_a_second_page():
+    page, thumbnail = noise_image(30, 20), noise_image(3, 2)
+    thumbnail.encoderinfo = {"tiffinfo": {254: 1}}
+    assert np.array_equal(read(image_bytes(page, "TIFF", save_all=True, append_images=[thumbnail])), page)

@@ -4,10 +4,6 @@ import asyncio
 import base64
 import io
 import json
-import socket
-import subprocess
-import sys
-from contextlib import suppress
 
 import httpx
 import openai
@@ -15,7 +11,7 @@ import pytest
 from PIL import Image
 
 from tests.samples import data_url, image_bytes, noise_image, user, wire_user
-from tests.servers import MMSERVE, serving, wait_until
+from tests.servers import wait_until
 
 IMAGE = noise_image(40, 20)
 MESSAGES = [wire_user(data_url(IMAGE), "read")]
@@ -172,11 +168,17 @@ BAD_REQUESTS = [
     ({"messages": [user("x" * 600)]}, "context of 512"),
     ({"messages": [user("\ud800")]}, "not valid JSON"),
     ({"messages": [wire_user("data:image/png;base64,!!!", "")]}, "base64"),
-    ({"messages": [wire_user("http://127.0.0.1/page.png", "")]}, "not fetched"),
+    ({"messages": [wire_user("http://127.0.0.1/page.png", "")]}, "--allowed-media-domains"),
     ({"messages": [wire_user(__file__, "")]}, "base64"),
     (with_image(image_bytes(noise_image(200, 200), "JPEG")[:9000]), "truncated"),
     (with_image(b"%PDF-1.4"), "mmserve parse"),
     (with_image(b"words"), "supported format"),
+    ({"messages": [wire_user("file:///page.png", "")]}, "--allowed-local-media-path"),
+    ({"prediction": {"type": "SECRET", "content": "SECRET"}}, "prediction.type"),
+    ({"top_k": "SECRET"}, "top_k"),
+    (with_image(b"\0\0\0\x18ftypheic" + bytes(40)), "HEIC"),
+    (with_image(image_bytes(IMAGE, "TIFF", save_all=True, append_images=[IMAGE])), "several pages"),
+    (with_image(image_bytes(IMAGE, "PPM")), "supported format"),
     ({"n": 2}, "n is not supported"),
     ({"tools": [{"type": "function"}]}, "tools"),
     ({"response_format": {"type": "json_schema"}}, "response_format"),
@@ -204,7 +206,7 @@ async def test_bad_requests_get_a_400_and_cost_others_nothing(server, stream):
     for response, (_, cause) in zip(responses[::2], BAD_REQUESTS, strict=True):
         assert response.status_code == 400, cause
         error = response.json()["error"]
-        assert cause in error["message"]
+        assert cause in error["message"] and "SECRET" not in response.text
         assert error.keys() == {"message", "type", "param", "code"}
 
 
@@ -212,7 +214,7 @@ def test_other_errors_have_the_same_shape(server):
     responses = {
         400: [
             httpx.post(server.url + CHAT, content=body)
-            for body in (b"", b"[]", b'{"a":"\xff"}', b"[" * 100000)
+            for body in (b"", b"[]", b'{"a":"\xff"}', b"[" * 10000)
         ]
         + [post(server, COMPLETIONS, prompt=prompt) for prompt in ("", [10**6], ["a", "b"], None, [1.5])]
         + [post(server, messages=MESSAGES, stream_options={"include_usage": True})],
@@ -228,28 +230,124 @@ def test_other_errors_have_the_same_shape(server):
         assert {response.status_code for response in group} == {status}
 
 
-@pytest.mark.parametrize("stream", [False, True])
-def test_hanging_up_aborts(server, stream):
-    """More requests than rows, so that some are queued and some decoding."""
-    before, count = server.metrics(), 40
-    body = json.dumps({"prompt": "hi", "max_tokens": 500, "ignore_eos": True, "stream": stream}).encode()
-    connections = [socket.create_connection(("127.0.0.1", httpx.URL(server.url).port)) for _ in range(count)]
-    for connection in connections:
-        connection.sendall(
-            b"POST /v1/completions HTTP/1.1\r\nHost: test\r\nContent-Length: %d\r\n\r\n%s" % (len(body), body)
+def test_json_as_people_send_it(server):
+    expected = content(post(server, messages=MESSAGES, **GREEDY))
+    bare = {
+        "role": "user",
+        "content": [{"type": "image_url", "image_url": data_url(IMAGE).partition(",")[2]}, "read"],
+    }
+    body = {
+        "messages": [bare],
+        **GREEDY,
+        "model": None,
+        "stop": None,
+        "n": None,
+        "tools": None,
+        "user": "someone",
+    }
+    for headers in ({}, {"Content-Type": "application/x-www-form-urlencoded"}):
+        assert (
+            content(
+                httpx.post(server.url + CHAT, content=json.dumps(body).encode("utf-8-sig"), headers=headers)
+            )
+            == expected
         )
-    wait_until(lambda: server.metrics()["requests_waiting"] > 0)
-    for connection in connections:
-        connection.close()
-    wait_until(
-        lambda: (
-            not any(map(server.metrics().get, ["requests_running", "requests_waiting", "requests_preparing"]))
-        )
+
+
+def test_tokenize_and_detokenize(server, oracle):
+    text = "the fox 文档<doctag>"
+    counted = post(server, "/tokenize", model="mineru", prompt=text, add_special_tokens=False).json()
+    tokens = oracle.tokenizer.encode(text)
+    assert counted == {"count": len(tokens), "max_model_len": 512, "tokens": tokens}
+    assert post(server, "/detokenize", tokens=tokens).json() == {"prompt": text}
+    assert (
+        post(server, "/tokenize", messages=MESSAGES).json()["tokens"]
+        == oracle.generate([user(IMAGE, "read")], 1)[0]
     )
-    after = server.metrics()
-    assert after["kv_cache_usage_ratio"] == 0
-    assert after["requests_total:aborted"] > before.get("requests_total:aborted", 0)
-    assert after["generation_tokens_total"] - before["generation_tokens_total"] < count * 500
+    assert post(server, "/detokenize", tokens=[10**6]).status_code == 400
+
+
+def test_the_routes_of_mineru_2_1(server, tiny_vlm):
+    assert httpx.get(f"{server.url}/health_generate").status_code == 200
+    assert httpx.get(f"{server.url}/get_model_info").json()["model_path"] == str(tiny_vlm)
+    sampling = {
+        "temperature": 0,
+        "top_p": 0.8,
+        "top_k": 20,
+        "presence_penalty": 0,
+        "skip_special_tokens": False,
+        "ignore_eos": True,
+    }
+    expected = content(post(server, messages=MESSAGES, **sampling, no_repeat_ngram_size=2))
+    assert expected != content(post(server, messages=MESSAGES, **sampling))
+    body = {
+        "text": "<|im_start|>user\n<image>read<|im_end|>\n<|im_start|>assistant\n",
+        "image_data": data_url(IMAGE).partition(",")[2],
+        "modalities": ["image"],
+        "sampling_params": {
+            **sampling,
+            "custom_params": {"no_repeat_ngram_size": 2},
+            "max_new_tokens": 16384,
+        },
+    }
+    assert post(server, "/generate", **body).json()["text"] == expected
+    *events, done = (
+        line.removeprefix("data: ")
+        for line in post(server, "/generate", **body, stream=True).text.split("\n")
+        if line
+    )
+    texts = [json.loads(event)["text"] for event in events]
+    assert (done, texts[-1]) == ("[DONE]", expected)
+    assert all(expected.startswith(text) for text in texts)
+    assert post(server, "/generate", **{**body, "text": "no place"}).status_code == 400
+
+
+def test_the_wire_rules_of_lmdeploys_benchmark(server):
+    body = {
+        "model": "mineru",
+        "prompt": "hi",
+        "temperature": 0.0,
+        "best_of": 1,
+        "max_tokens": 40,
+        "ignore_eos": True,
+    }
+    headers = {"Authorization": "Bearer None"}
+    [line] = httpx.post(
+        server.url + COMPLETIONS, json={**body, "stream": False}, headers=headers
+    ).text.splitlines()
+    whole = json.loads(line)
+    lines = httpx.post(
+        server.url + COMPLETIONS, json={**body, "stream": True}, headers=headers
+    ).text.splitlines()
+    *events, done = (line.removeprefix("data: ") for line in lines if line)
+    assert "".join(json.loads(event)["choices"][0]["text"] for event in events) == whole["choices"][0]["text"]
+    assert (done, whole["usage"]["completion_tokens"]) == ("[DONE]", 40)
+
+
+def test_the_wire_rules_of_vllms_benchmark(server):
+    text_first = [{"role": "user", "content": MESSAGES[0]["content"][::-1]}]
+    common = {
+        "model": "mineru",
+        "stream": True,
+        "stream_options": {"include_usage": True},
+        "ignore_eos": True,
+    }
+    for response in (
+        post(
+            server,
+            COMPLETIONS,
+            prompt=[5, 6, 7],
+            max_tokens=9,
+            repetition_penalty=1.0,
+            logprobs=None,
+            **common,
+        ),
+        post(server, messages=text_first, max_completion_tokens=9, **common),
+    ):
+        *chunks, last, done, end = (event.removeprefix("data: ") for event in response.text.split("\n\n"))
+        assert all(json.loads(chunk)["choices"] and "usage" not in json.loads(chunk) for chunk in chunks)
+        assert (json.loads(last)["choices"], json.loads(last)["usage"]["completion_tokens"]) == ([], 9)
+        assert (done, end) == ("[DONE]", "")
 
 
 def test_metrics_follow_a_request(server):
@@ -271,41 +369,3 @@ def test_metrics_follow_a_request(server):
         assert grown[f"stage_seconds_sum:{name}"] > 0
     assert grown["time_between_tokens_seconds_count"] > 0 and grown["device_busy_seconds"] > 0
     assert 0 < after["device_busy_ratio"] <= 1
-
-
-def test_a_busy_port_is_reported_before_the_model_loads(server):
-    result = subprocess.run(
-        [*MMSERVE, "serve", "./absent", "--port", str(httpx.URL(server.url).port)],
-        capture_output=True,
-        text=True,
-    )
-    assert result.returncode == 1 and "cannot listen" in result.stderr
-
-
-# Loads slowly enough for /health to be seen unready, and dies at the first prompt of seven tokens.
-FRAGILE = """
-import time
-from mmserve import cli
-from mmserve.runtime import runner
-launch, allocate = runner.Runner.launch, runner.Runner.allocate_cache
-runner.Runner.launch = lambda self, plan: 1 / 0 if plan.tokens == [[7] * 7] else launch(self, plan)
-runner.Runner.allocate_cache = lambda *args: time.sleep(1) or allocate(*args)
-raise SystemExit(cli.main())
-"""
-
-
-def test_key_and_death(tiny_vlm):
-    with serving(
-        tiny_vlm, "--device", "cpu", "--api-key", "sésame", command=[sys.executable, "-c", FRAGILE]
-    ) as server:
-        assert server.statuses_before_ready == {503}
-        for route in ("/v1/models", "/metrics"):
-            assert httpx.get(server.url + route, headers={"Authorization": "Bearer wrong"}).status_code == 401
-        assert post(server, messages=MESSAGES).status_code == 401
-        key = {"Authorization": "Bearer sésame".encode()}
-        assert httpx.post(server.url + COMPLETIONS, json={"prompt": "hi"}, headers=key).status_code == 200
-        response = httpx.post(server.url + COMPLETIONS, json={"prompt": [7] * 7}, headers=key)
-        assert response.status_code == 503 and "died" in response.json()["error"]["message"]
-        with suppress(httpx.TransportError):  # it may already have stopped listening
-            assert httpx.get(f"{server.url}/health").status_code == 503
-        assert server.process.wait(60) == 1

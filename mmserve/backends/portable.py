@@ -70,7 +70,7 @@ class Backend:
         block_size=64,
         max_num_seqs=16,
         max_prefill_tokens=512,
-        prefill_seconds=0.18,
+        prefill_seconds=0.14,
         decode_share=0.1,
         slices=SliceLimits(batch_patches=1024, seconds=0.14, units=1000),
         is_asynchronous=False,

@@ -127,7 +127,7 @@ def flatten(image: Image.Image) -> Image.Image:
     histogram = alpha.histogram()
     if histogram[255] == image.width * image.height:
         return image.convert("RGB")
-    drawn = ImageStat.Stat(image.convert("L"), alpha)
+    drawn = ImageStat.Stat(image.convert("L"), alpha.point(lambda value: 255 * (value >= 128)))
     only_light = drawn.count[0] > 0 and drawn.extrema[0][0] > 200
     background = Image.new("RGB", image.size, "black" if only_light else "white")
     background.paste(image, mask=alpha)

@@ -30,7 +30,8 @@ RATIOS = [
     ("decode", "page: text layer", "page: peer"),
     ("first_token", "page: second question", "page: image only"),
     ("first_token", "sparse: mmserve", "sparse: peer"),
-    ("seconds", "four: peer", "four: mmserve"),
+    ("seconds", "four: peer", "four: image only"),
+    ("seconds", "four: peer", "four: text layer"),
     ("decode", "unrelated: drafts", "unrelated: no drafts"),
     ("seconds", "eight: no drafts", "eight: drafts"),
     ("seconds", "launch: later pass", "launch: first pass"),
@@ -111,12 +112,15 @@ class Comparison:
 
     def four(self):
         with serving(REAL_MODEL) as ours:
-            self.measure("four: mmserve", "four", ours.url, [self.body(name) for name in FOUR], names=FOUR)
+            for mode in ("image only", "text layer"):
+                bodies = [self.body(name, predict=mode == "text layer") for name in FOUR]
+                self.measure(f"four: {mode}", "four", ours.url, bodies, names=FOUR)
+                if mode == "image only":
+                    self.measure("four: peer", "four", self.args.peer, bodies, concurrency=1, names=FOUR)
             status = Path(f"/proc/{ours.process.pid}/status").read_text()
             self.record(
                 "four: memory", "four", peak_gb=int(status.split("VmHWM:")[1].split()[0]) * 1024 / 1e9
             )
-        self.measure("four: peer", "four", self.args.peer, [self.body(name) for name in FOUR], 1, FOUR)
 
     def drafts(self):
         """Images are cached beforehand: the ViT's time would hide a loss in decode."""

@@ -1,6 +1,7 @@
 """The event loop's side of the engine: it owns each request from arrival to its last token."""
 
 import asyncio
+import gc
 import itertools
 import logging
 import os
@@ -107,6 +108,7 @@ class Frontend:
         self._worker.stop()
         while self._worker.is_alive() and not self._worker.is_stalled:
             await asyncio.to_thread(self._worker.join, HEARTBEAT_SECONDS)
+        gc.collect()  # the graphs and their runner refer to each other
         if self._trace_path and self.metrics.trace.spans:
             await asyncio.to_thread(self.metrics.trace.write, self._trace_path)
 

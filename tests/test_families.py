@@ -53,8 +53,8 @@ class Bench:
         self.model = load_model(Checkpoint(str(folder)), self.backend)
 
     def prompt(self, messages):
-        builder = PromptBuilder(self.model, max_model_len=10**6)
-        return builder.from_messages(parse_messages(messages, allow_paths=False).messages, Options())
+        builder = PromptBuilder(self.model, max_model_len=10**6, config=EngineConfig())
+        return builder.build(parse_messages(messages, allow_paths=False), Options())
 
     def text(self, messages):
         """The prompt, with a star for each run of embeddings."""

@@ -162,7 +162,7 @@ class Backend:
 
     def cache_budget(self, run_largest_work: Callable[[], None]) -> int:
         """Bytes that the KV cache may take. A device that sizes it from free memory calls the argument first."""
-        return 2**30
+        return 768 * 2**20
 
     def reserve(self, num_bytes: int, run_largest_work: Callable[[], None]) -> None:
         """Run the work, and have the allocator keep its peak and `num_bytes` more for the current stream."""

@@ -48,9 +48,10 @@ class Pipeline:
             stage: metrics.stage.labels(stage) for stage in ("encode", "prefill", "decode")
         }
         self._decode_tokens = metrics.decode_tokens.labels("replay" if runner.replays else "eager")
+        # The metrics outlive the pipeline, so they must not hold the scheduler, and through it the model.
         blocks = scheduler.blocks
-        metrics.waiting.set_function(lambda: len(scheduler.waiting))
-        metrics.running.set_function(lambda: len(scheduler.running))
+        metrics.waiting.set_function(scheduler.waiting.__len__)
+        metrics.running.set_function(scheduler.running.__len__)
         metrics.kv_usage.set_function(lambda: 1 - blocks.num_free / blocks.capacity)
 
     @property

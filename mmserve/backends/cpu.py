@@ -14,6 +14,8 @@ from mmserve.backends.cache import Attend, Batch, CacheShape, KVCache
 from mmserve.backends.portable import QUICK_GELU_SLOPE, Backend
 from mmserve.vision.kernels import Activation, Layer, Norm
 
+# oneDNN compiles a kernel for each new row count, in about 0.4 ms, which a smaller matrix never wins back.
+MIN_ONEDNN_WEIGHTS = 2**16
 ONEDNN_ACTIVATIONS = {
     None: ("none", ""),
     "gelu": ("gelu", "none"),
@@ -134,7 +136,8 @@ class CpuBackend(Backend):
         self, weight: Tensor, bias: Tensor | None = None, activation: Activation | None = None
     ) -> Layer:
         """oneDNN, which fuses the activation and, unlike MKL, uses the widest kernels on AMD too."""
-        if not (torch.backends.mkldnn.is_available() and torch.cpu._is_avx2_supported()):
+        has_onednn = torch.backends.mkldnn.is_available() and torch.cpu._is_avx2_supported()
+        if not has_onednn or weight.numel() < MIN_ONEDNN_WEIGHTS:
             return super().bulk_linear(weight.float(), bias, activation)
         # quick_gelu(x) is swish(slope * x) / slope.
         slope = QUICK_GELU_SLOPE if activation == "quick_gelu" else 1

@@ -1,6 +1,6 @@
 """Time to first token and decode rate beside transformers, on a model's full-size shapes, on a CPU.
 
-python -m benchmarks.against_transformers mineru2.5 --size 560 280
+python -m benchmarks.against_transformers mineru2.5
 """
 
 import argparse
@@ -13,14 +13,28 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import torch
+from transformers.initialization import no_init_weights
 
 from benchmarks.shapes import SHAPES, write_shapes
 from mmserve import Engine
+from mmserve.models.checkpoint import Checkpoint
+from mmserve.models.weights import DummyWeights
 from tests.family_oracles import open_oracle
 from tests.samples import noise_image, user
 
 MIN_DECODE_RATIO = 1.5
 MAX_FIRST_TOKEN_RATIO = 1.0
+
+
+@torch.no_grad()
+def dummy_oracle(folder, dtype):
+    """transformers' model, with weights made up as the engine's are; its own initialisation takes a minute."""
+    with no_init_weights():
+        oracle = open_oracle(folder, dtype, load_weights=False)
+    weights = DummyWeights(Checkpoint(str(folder)))
+    for name, weight in getattr(oracle, "whole", oracle.model).named_parameters():
+        weight.copy_(weights.take(name, *weight.shape))
+    return oracle
 
 
 async def time_mmserve(engine, messages, count):
@@ -46,17 +60,19 @@ def time_transformers(oracle, messages, count):
 
 async def compare(args, folder):
     loop, results = asyncio.get_running_loop(), {"mmserve": [], "transformers": []}
-    async with Engine(folder, device="cpu", dtype=args.dtype, load_format="dummy") as engine:
+    # Made-up weights repeat themselves, so drafts would flatter the engine.
+    settings = {"load_format": "dummy", "drafts": False}
+    async with Engine(folder, device="cpu", dtype=args.dtype, **settings) as engine:
         for seed in range(args.rounds + 1):
-            # Round 0 warms both up. Each round has a new image, which no cache has seen.
-            size, count = (args.size, args.tokens) if seed else ((56, 56), 2)
-            messages = [user(noise_image(*size, seed), "Document Parsing:")]
+            # Round 0 warms both up, on text. Each later one has a new image, which no cache has seen.
+            images, count = ([noise_image(*args.size, seed)], args.tokens) if seed else ([], 2)
+            messages = [user(*images, "Document", "Parsing:")]
             length, ours = await time_mmserve(engine, messages, count)
             # A thread that ends takes its OpenMP team with it, which would otherwise slow the engine's.
             with ThreadPoolExecutor(1) as thread:
                 if not seed:
                     oracle = await loop.run_in_executor(
-                        thread, open_oracle, folder, getattr(torch, args.dtype), False
+                        thread, dummy_oracle, folder, getattr(torch, args.dtype)
                     )
                 their_length, theirs = await loop.run_in_executor(
                     thread, time_transformers, oracle, messages, count
@@ -81,7 +97,7 @@ async def compare(args, folder):
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("shapes", choices=SHAPES)
-    parser.add_argument("--size", type=int, nargs=2, default=(384, 280), metavar=("WIDTH", "HEIGHT"))
+    parser.add_argument("--size", type=int, nargs=2, default=(560, 280), metavar=("WIDTH", "HEIGHT"))
     parser.add_argument("--dtype", choices=("float32", "bfloat16"), default="float32")
     parser.add_argument("--tokens", type=int, default=32)
     parser.add_argument("--rounds", type=int, default=3)

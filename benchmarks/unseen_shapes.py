@@ -34,7 +34,7 @@ async def time_passes(folder, seed, args):
             await engine.chat([user(crop, "Text Recognition:")], **settings)
 
     seconds = []
-    async with Engine(folder, device="cpu") as engine:
+    async with Engine(folder, device="cpu", drafts=False) as engine:
         for number in range(2):
             crops = iter([noise_image(w * CELL, h * CELL, (number, w, h)) for w, h in grids])
             started = time.perf_counter()

@@ -1,6 +1,8 @@
 """Each document model, from its published layout, against transformers."""
 
 import asyncio
+from itertools import accumulate
+from unittest.mock import Mock
 
 import httpx
 import numpy as np
@@ -18,6 +20,7 @@ from mmserve.models.checkpoint import Checkpoint
 from mmserve.models.families import load_model
 from mmserve.prompt import PromptBuilder
 from mmserve.request import Options
+from mmserve.runtime.job import Prompt
 from mmserve.vision.encoder import Encoder
 from tests.checkpoints import save_idefics3
 from tests.families import BUILDERS, save_mineru2
@@ -92,6 +95,21 @@ async def test_mixed_batches_and_chunks(benches, oracles, name, device, chunk):
         benches[name].folder, device=device, overlap=True, max_num_batched_tokens=chunk, max_num_seqs=4
     ) as engine:
         await asyncio.gather(*(assert_matches(engine, oracles[name], chat, 8) for chat in CONVERSATIONS))
+
+
+@pytest.mark.parametrize("name", BUILDERS)
+async def test_published_head_sizes(tmp_path, name):
+    """Also wide enough for the CPU's packed kernels, which tiny matrices do without."""
+    width = 4 * {"mineru2_qwen": 72, "paddleocr_vl": 72, "internvl": 64}.get(name, 80)
+    vision = {
+        "embed_dim" if name == "qwen2_vl" else "hidden_size": width,
+        "num_heads" if name.startswith("qwen") else "num_attention_heads": 4,
+        "intermediate_size": 300,
+    }
+    text = {"head_dim": 128} if name == "paddleocr_vl" else {"hidden_size": 256}
+    oracle = open_oracle(BUILDERS[name](tmp_path, vision, **text))
+    async with Engine(tmp_path, device="cpu", max_num_seqs=1) as engine:
+        await assert_matches(engine, oracle, CONVERSATIONS[3], count=3)
 
 
 @pytest.mark.parametrize("name", BUILDERS)
@@ -184,6 +202,32 @@ async def test_preprocessing_overrides(benches, oracles, name, options, refused)
         await assert_matches(engine, oracles[name], CONVERSATIONS[1], count=2, **options)
         with pytest.raises(InvalidRequest, match=f"mm_processor_kwargs.*{next(iter(refused))}"):
             await engine.chat(CONVERSATIONS[1], mm_processor_kwargs=refused)
+
+
+@pytest.mark.parametrize("name", MROPE_FAMILIES)
+def test_crops_of_any_shape_share_one_batch(benches, name, monkeypatch):
+    bench, crops = benches[name], [noise_image(*size) for size in ((90, 10), (16, 16), (30, 70))]
+    alone = torch.cat([bench.embeddings(bench.prompt([user(crop)])) for crop in crops])
+    monkeypatch.setattr(bench.model.tower, "encode", encode := Mock(wraps=bench.model.tower.encode))
+    torch.testing.assert_close(bench.embeddings(bench.prompt([user(*crops)])), alone, atol=1e-4, rtol=0)
+    assert encode.call_count == 1
+
+
+@pytest.mark.parametrize("name", MROPE_FAMILIES)
+def test_memory_grows_linearly_with_patches(benches, name):
+    def peak_bytes(side):
+        area = {"min_pixels": side**2, "max_pixels": side**2}
+        prompt = Prompt([], [benches[name].model.tower.prepare(noise_image(side, side), area)])
+        with torch.profiler.profile(profile_memory=True) as profile:
+            benches[name].embeddings(prompt)
+        changes = [event for event in profile.profiler.kineto_results.events() if event.name() == "[memory]"]
+        return max(
+            accumulate(event.nbytes() for event in sorted(changes, key=lambda event: event.start_ns()))
+        )
+
+    # 2,304 and 9,216 patches. At one byte for each pair of patches, a mask alone would take 85 MB.
+    small, large = peak_bytes(192), peak_bytes(384)
+    assert small < large < min(4.2 * small, 9216**2)
 
 
 def test_a_typed_placeholder_takes_no_embeddings_when_the_template_moves_images(benches):

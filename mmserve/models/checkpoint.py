@@ -50,9 +50,9 @@ class Checkpoint:
             raise LoadError(f"{self.folder} has no preprocessor_config.json; copy it from the original model")
         return dict(settings)
 
-    def load_tokenizer(self) -> Any:
+    def load_tokenizer(self, config: Any) -> Any:
         try:
-            tokenizer = AutoTokenizer.from_pretrained(self.folder, trust_remote_code=False)
+            tokenizer = AutoTokenizer.from_pretrained(self.folder, config=config, trust_remote_code=False)
         except (OSError, ValueError) as error:
             raise LoadError(f"the tokenizer in {self.folder} does not load: {error}") from error
         # Given no files, transformers makes an empty tokenizer rather than fail.

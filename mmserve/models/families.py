@@ -104,7 +104,7 @@ def load_model(checkpoint: Checkpoint, backend: Backend, load_format: str = "aut
         raise
     except Exception as error:  # transformers' validators raise classes of their own and of the hub's
         raise LoadError(f"the config.json in {checkpoint.folder} is not valid: {error}") from error
-    tokenizer = checkpoint.load_tokenizer()
+    tokenizer = checkpoint.load_tokenizer(config)
     if load_format == "dummy":
         logger.warning("the weights are made up (load_format is dummy), so replies mean nothing")
     weights = DummyWeights(checkpoint) if load_format == "dummy" else open_weights(checkpoint, family.renames)

@@ -15,6 +15,8 @@ from mmserve.errors import LoadError
 from mmserve.models.checkpoint import Checkpoint
 
 FLOAT_TYPES = (torch.float32, torch.bfloat16, torch.float16)
+# Made-up weights repeat, as drawing a billion takes seconds. A prime above any vocabulary keeps rows distinct.
+DUMMY_PERIOD = 524_287
 
 
 class Weights:
@@ -74,7 +76,10 @@ class DummyWeights(Weights):
         if len(shape) == 1 and name.endswith("weight"):  # a norm's gain
             return torch.ones(shape, dtype=self._dtype)
         bound = math.prod(shape[1:] or shape) ** -0.5
-        return torch.empty(shape, dtype=self._dtype).uniform_(-bound, bound, generator=self._generator)
+        count = math.prod(shape)
+        values = torch.empty(min(count, DUMMY_PERIOD), dtype=self._dtype)
+        values.uniform_(-bound, bound, generator=self._generator)
+        return values.repeat(math.ceil(count / len(values)))[:count].view(shape)
 
 
 def open_weights(checkpoint: Checkpoint, renames: Mapping[str, str]) -> Weights:

@@ -2,7 +2,8 @@
 
 python -m benchmarks.unseen_shapes
 
-Sends 200 crops, each of another patch grid, to a tiny Qwen2-VL, then the same shapes with other pixels.
+Sends 200 crops, each of another patch grid, to a tiny Qwen2-VL, and the same shapes with other pixels.
+The two passes take turns, a block of crops each, so that a machine whose speed drifts favours neither.
 Every trial is a new process, because kernel libraries keep what they compile.
 """
 
@@ -14,6 +15,7 @@ import statistics
 import sys
 import tempfile
 import time
+from itertools import product
 from pathlib import Path
 
 from mmserve import Engine
@@ -33,13 +35,14 @@ async def time_passes(folder, seed, args):
         for crop in crops:
             await engine.chat([user(crop, "Text Recognition:")], **settings)
 
-    seconds = []
+    seconds = [0.0, 0.0]
     async with Engine(folder, device="cpu", drafts=False) as engine:
-        for number in range(2):
-            crops = iter([noise_image(w * CELL, h * CELL, (number, w, h)) for w, h in grids])
+        for first, number in product(range(0, NUM_CROPS, args.block), range(2)):
+            block = grids[first : first + args.block]
+            crops = iter([noise_image(w * CELL, h * CELL, (number, w, h)) for w, h in block])
             started = time.perf_counter()
             await asyncio.gather(*(client(engine, crops) for _ in range(args.clients)))
-            seconds.append(time.perf_counter() - started)
+            seconds[number] += time.perf_counter() - started
     return seconds
 
 
@@ -65,6 +68,7 @@ def main(args, folder):
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--block", type=int, default=4, help="200 runs one pass after the other")
     parser.add_argument("--clients", type=int, default=1)
     parser.add_argument("--tokens", type=int, default=16)
     parser.add_argument("--trials", type=int, default=5)

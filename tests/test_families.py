@@ -235,9 +235,10 @@ def test_a_typed_placeholder_takes_no_embeddings_when_the_template_moves_images(
     assert "<|IMAGE_START|>*<|IMAGE_END|><|IMAGE_PLACEHOLDER|>?" in text
 
 
-def test_mineru2_token_counts_at_the_published_tile_size(tmp_path):
+async def test_mineru2_at_the_published_tile_size(tmp_path):
     vision = {"image_size": 384, "patch_size": 14, "num_hidden_layers": 2}
-    bench, oracle = Bench(save_mineru2(tmp_path, vision)), open_oracle(tmp_path)
+    bench = Bench(save_mineru2(tmp_path, vision, max_position_embeddings=16384))
+    oracle = open_oracle(tmp_path)
     table = {(1700, 2200): (17, 7371), (1654, 2339): (13, 7332), (800, 600): (7, 5157), (100, 100): (2, 1485)}
     for size, (num_tiles, num_tokens) in table.items():
         image = noise_image(*size)
@@ -245,6 +246,8 @@ def test_mineru2_token_counts_at_the_published_tile_size(tmp_path):
         assert len(prompt.images[0].tiles) == num_tiles
         assert len(prompt.image_indices) == len(expected) == num_tokens
         torch.testing.assert_close(bench.embeddings(prompt), expected, atol=5e-4, rtol=0)
+    async with Engine(tmp_path, device="cpu", max_num_seqs=1) as engine:
+        await assert_matches(engine, oracle, [user(noise_image(1654, 2339), "Document Parsing:")], count=4)
 
 
 @pytest.mark.parametrize(

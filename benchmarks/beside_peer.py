@@ -16,6 +16,7 @@ from statistics import median
 from mmserve.bench import inputs, load
 from mmserve.documents.pages import read_pages
 from mmserve.documents.prompts import DOCTAGS_PROMPT
+from mmserve.documents.remote import connect, png_url
 from tests.samples import REAL_MODEL
 from tests.servers import serving
 
@@ -48,7 +49,7 @@ class Comparison:
     def body(self, name, predict=False, **fields):
         [body] = inputs.page_bodies([self.page(name)], 1, DOCTAGS_PROMPT, predict, self.rng)
         # The reference image exactly, so that both servers write the same text; the salt keeps it fresh.
-        body["messages"][0]["content"][0]["image_url"]["url"] = inputs.png_url(self.page(name).image)
+        body["messages"][0]["content"][0]["image_url"]["url"] = png_url(self.page(name).image)
         return {**body, "temperature": 0, "max_tokens": 4096, "repeat_penalty": 1.0, **fields}
 
     def record(self, label, case, **figures):
@@ -59,7 +60,7 @@ class Comparison:
 
     def run(self, url, bodies, concurrency=None):
         async def run():
-            async with load.connect(url, None) as client:
+            async with connect(url, None) as client:
                 return await load.run_pass(client, bodies, concurrency or len(bodies), None, self.rng)
 
         timings = asyncio.run(run())

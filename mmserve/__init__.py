@@ -1,7 +1,19 @@
 """An inference engine for small vision-language models. The names here are the public Python API."""
 
+from mmserve.blocking import BlockingEngine
+from mmserve.documents.report import ParsedPage
 from mmserve.engine import Engine
-from mmserve.errors import EngineError, InvalidRequest, LoadError
+from mmserve.errors import DocumentError, EngineError, InvalidRequest, LoadError
 from mmserve.request import Delta, Reply
 
-__all__ = ["Delta", "Engine", "EngineError", "InvalidRequest", "LoadError", "Reply"]
+__all__ = [
+    "BlockingEngine",
+    "Delta",
+    "DocumentError",
+    "Engine",
+    "EngineError",
+    "InvalidRequest",
+    "LoadError",
+    "ParsedPage",
+    "Reply",
+]

@@ -4,6 +4,7 @@ import argparse
 import logging
 import os
 import sys
+from collections.abc import Coroutine
 from dataclasses import fields
 from importlib.metadata import version
 from pathlib import Path
@@ -14,13 +15,14 @@ import uvloop
 from mmserve.bench.load import BenchError
 from mmserve.bench.run import BenchConfig, bench
 from mmserve.config import EngineConfig
-from mmserve.documents.pages import DocumentError, parse_page_ranges
-from mmserve.engine import Engine
-from mmserve.errors import EngineError, LoadError
+from mmserve.documents.settings import DEFAULT_MODEL, ParseConfig
+from mmserve.engine import local_model
+from mmserve.errors import DocumentError, EngineError, LoadError
 from mmserve.preflight import import_torch_npu
 from mmserve.server.settings import ServerConfig
 
-DEFAULT_MODEL = "ibm-granite/granite-docling-258M"
+FAILED = 1
+INCOMPLETE = 3  # argparse has taken 2
 INTERRUPTED = 130
 
 
@@ -57,13 +59,18 @@ async def run_serve(args: argparse.Namespace) -> bool:
     return True
 
 
-async def run_parse(args: argparse.Namespace) -> bool:
-    from mmserve.documents.parse import Parser, output_paths
+def run_parse(args: argparse.Namespace) -> Coroutine[Any, Any, bool]:
+    """Fetches a checkpoint before the event loop starts, so that Ctrl-C stops the download at once."""
+    from mmserve.documents.parse import Batch
 
-    ranges = None if args.pages is None else parse_page_ranges(args.pages)
-    targets = output_paths(args.inputs, args.output)
-    async with Engine(args.model, **settings(args, EngineConfig)) as engine:
-        return await Parser(engine, ranges).run(targets)
+    config = ParseConfig(**settings(args, ParseConfig))
+    engine_config = EngineConfig(**settings(args, EngineConfig))
+    batch = Batch(args.inputs, args.output, config)
+    if config.url is None:
+        return batch.run(local_model(config.model or DEFAULT_MODEL, engine_config))
+    if engine_config != EngineConfig():
+        raise DocumentError("engine flags do not reach the server at --url; give them to `mmserve serve`")
+    return batch.run_at(config.url)
 
 
 async def run_bench(args: argparse.Namespace) -> bool:
@@ -85,7 +92,7 @@ def build_parser() -> argparse.ArgumentParser:
     def add_command(name: str, run: Any, summary: str) -> argparse.ArgumentParser:
         # An abbreviated flag would stop working when a later release added its twin.
         command = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
-        command.set_defaults(run=run)
+        command.set_defaults(run=run, shortfall=FAILED)
         return command
 
     command = add_command("serve", run_serve, "run the OpenAI-compatible server")
@@ -94,10 +101,12 @@ def build_parser() -> argparse.ArgumentParser:
     add_flags(command, EngineConfig, "engine")
 
     command = add_command("parse", run_parse, "turn documents into Markdown")
-    command.add_argument("inputs", metavar="INPUT", nargs="+", type=Path, help="PDF or image files")
+    command.add_argument(
+        "inputs", metavar="INPUT", nargs="+", type=Path, help="PDFs, images, folders or globs"
+    )
     command.add_argument("-o", "--output", metavar="DIR", required=True, type=Path, help="gets <stem>.md")
-    command.add_argument("--model", default=DEFAULT_MODEL, help="hub id or folder (default: %(default)s)")
-    command.add_argument("--pages", help="such as 1-3,7; default: all")
+    add_flags(command, ParseConfig, "parsing")
+    command.set_defaults(shortfall=INCOMPLETE)
     add_flags(command, EngineConfig, "engine")
 
     command = add_command("bench", run_bench, "measure any OpenAI-style server")
@@ -122,9 +131,9 @@ def main(argv: list[str] | None = None) -> int:
     logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", datefmt="%H:%M:%S")
     logging.getLogger("mmserve").setLevel(logging.INFO)
     try:
-        return 0 if uvloop.run(args.run(args)) else 1
+        return 0 if uvloop.run(args.run(args)) else args.shortfall
     except (LoadError, EngineError, DocumentError, BenchError, OSError) as error:
         print(f"mmserve: {error}", file=sys.stderr)
-        return 1
+        return FAILED
     except KeyboardInterrupt:
         return INTERRUPTED

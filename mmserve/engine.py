@@ -1,11 +1,21 @@
 """The public Python API."""
 
+import asyncio
+import json
 import os
-from collections.abc import AsyncGenerator, Mapping, Sequence
-from contextlib import aclosing
+from collections.abc import AsyncGenerator, AsyncIterator, Mapping, Sequence
+from contextlib import aclosing, asynccontextmanager
+from functools import partial
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
+from PIL.Image import Image
+
 from mmserve.config import EngineConfig
+from mmserve.documents.asking import Chat, Model
+from mmserve.documents.prompts import MARKUPS, choose_markup
+from mmserve.documents.reader import Reader
+from mmserve.documents.report import ParsedPage
 from mmserve.errors import EngineError
 from mmserve.messages import parse_messages
 from mmserve.preflight import import_torch_npu
@@ -35,6 +45,7 @@ class Engine:
         from mmserve.frontend import Frontend
 
         if self._frontend is None:
+            self._loop = asyncio.get_running_loop()
             self._frontend = Frontend(self._model, self._config)
             try:
                 await self._frontend.start()
@@ -71,9 +82,64 @@ class Engine:
             async for delta in deltas:
                 yield delta
 
+    async def parse(
+        self,
+        source: str | os.PathLike[str] | Image,
+        *,
+        pages: str | None = None,
+        password: str | None = None,
+        markup: str = "auto",
+        prompt: str | None = None,
+        **options: Any,
+    ) -> list[ParsedPage]:
+        """The pages of a PDF or an image, as `mmserve parse` reads them. Raises `DocumentError`."""
+        self._started().parse_options(options)  # so that a bad option raises, and does not flag every page
+        markup = choose_markup(markup, prompt, *telltales(self._model))
+        reader = Reader(partial(ask, self), MARKUPS[markup], prompt, options)
+        return await reader.parse(source if isinstance(source, Image) else Path(source), pages, password)
+
     def _started(self) -> "Frontend":
         if self._frontend is None:
             raise EngineError(
                 "the engine is not running; use `async with Engine(...)` or `await engine.start()`"
             )
+        if asyncio.get_running_loop() is not self._loop:
+            raise EngineError(
+                "the engine was started on another event loop; use it there, or use BlockingEngine"
+            )
         return self._frontend
+
+
+async def ask(engine: Engine, messages: Messages, options: Mapping[str, Any]) -> tuple[str, str]:
+    reply = await engine.chat(messages, **options)
+    return reply.text, reply.finish_reason
+
+
+def telltales(name: str) -> tuple[list[str], str]:
+    """The names and the type of a checkpoint that is already on this machine."""
+    from huggingface_hub import try_to_load_from_cache
+
+    folder = Path(name).expanduser().resolve()
+    config = folder / "config.json" if folder.is_dir() else try_to_load_from_cache(name, "config.json")
+    model_type = (
+        json.loads(Path(config).read_bytes()).get("model_type") if isinstance(config, str | Path) else ""
+    )
+    return [name, str(folder)] if folder.is_dir() else [name], model_type or ""
+
+
+def local_model(name: str, config: EngineConfig) -> Model:
+    """Describes a checkpoint to `mmserve parse`, which loads it only if there is a page to read."""
+    import_torch_npu()
+    from mmserve.models.checkpoint import Checkpoint
+
+    folder = Checkpoint(name).folder
+
+    @asynccontextmanager
+    async def start() -> AsyncIterator[Chat]:
+        async with Engine(folder, **vars(config)) as engine:
+            yield partial(ask, engine)
+
+    files = sorted(path for path in folder.iterdir() if path.is_file())
+    stamps = [(path.name, path.stat().st_size, path.stat().st_mtime_ns) for path in files]
+    # No other setting can change a reply that ends by itself.
+    return Model(*telltales(name), [stamps, config.dtype, config.load_format], start)

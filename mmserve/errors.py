@@ -1,4 +1,4 @@
-"""The three ways in which mmserve fails, told apart by who can fix them."""
+"""The ways in which mmserve fails, told apart by who can fix them."""
 
 
 class InvalidRequest(ValueError):
@@ -15,3 +15,7 @@ class LoadError(RuntimeError):
 
 class EngineError(RuntimeError):
     """A valid request could not be finished."""
+
+
+class DocumentError(ValueError):
+    """A file cannot be parsed, or not in the way asked; the message says why."""

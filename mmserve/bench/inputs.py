@@ -1,19 +1,19 @@
 """Request bodies. No two are alike, so that no cache in the server can flatter a later pass."""
 
-import io
 import random
 from collections.abc import Iterator
 from itertools import cycle, islice
 from pathlib import Path
 from typing import Any
 
-import pybase64
 from PIL.Image import Image
 
-from mmserve.documents.pages import DocumentError, Page, read_pages
+from mmserve.documents.pages import Page, read_pages
+from mmserve.documents.remote import png_url
+from mmserve.documents.sources import find_documents
+from mmserve.errors import DocumentError
 
 Body = dict[str, Any]
-SUFFIXES = {".pdf", ".png", ".jpg", ".jpeg", ".webp", ".tif", ".tiff", ".bmp", ".gif", ".avif"}
 # Each is one token in common vocabularies.
 WORDS = (
     "time year people way day man thing life world school state family group country problem hand part "
@@ -23,19 +23,13 @@ WORDS = (
 
 def load_pages(paths: list[Path], limit: int | None) -> list[Page]:
     def walk() -> Iterator[Page]:
-        for path in paths:
-            files = (
-                sorted(f for f in path.iterdir() if f.suffix.lower() in SUFFIXES) if path.is_dir() else [path]
-            )
-            for file in files:
-                try:
-                    yield from read_pages(file)
-                except DocumentError as error:
-                    raise DocumentError(f"{file}: {error}") from None
+        for file in find_documents(paths):
+            try:
+                yield from read_pages(file)
+            except DocumentError as error:
+                raise DocumentError(f"{file}: {error}") from None
 
-    if not (pages := list(islice(walk(), limit))):
-        raise DocumentError("found no pages; name PDF or image files, or a folder that holds some")
-    return pages
+    return list(islice(walk(), limit))
 
 
 def freshen(image: Image, rng: random.Random) -> Image:
@@ -45,12 +39,6 @@ def freshen(image: Image, rng: random.Random) -> Image:
     corner.frombytes(bytes(value ^ rng.getrandbits(1) for value in corner.tobytes()))
     image.paste(corner)
     return image
-
-
-def png_url(image: Image) -> str:
-    file = io.BytesIO()
-    image.save(file, "PNG", compress_level=1)
-    return "data:image/png;base64," + pybase64.b64encode_as_string(file.getvalue())
 
 
 def page_bodies(pages: list[Page], count: int, prompt: str, predict: bool, rng: random.Random) -> list[Body]:

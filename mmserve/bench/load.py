@@ -30,18 +30,6 @@ class Timing:
         return len(self.arrivals) if self.reported_tokens is None else self.reported_tokens
 
 
-def connect(url: str, api_key: str | None) -> httpx.AsyncClient:
-    """`url` may end in /v1 or in a route under it."""
-    root = url.rstrip("/").removesuffix("/completions").removesuffix("/chat").removesuffix("/v1")
-    return httpx.AsyncClient(
-        base_url=root if "://" in root else f"http://{root}",
-        headers={"Content-Type": "application/json"}
-        | ({"Authorization": f"Bearer {api_key}"} if api_key else {}),
-        timeout=httpx.Timeout(None, connect=30),
-        limits=httpx.Limits(max_connections=None, max_keepalive_connections=0),
-    )
-
-
 async def first_model(client: httpx.AsyncClient) -> str:
     try:
         return str((await client.get("/v1/models")).raise_for_status().json()["data"][0]["id"])

@@ -10,6 +10,7 @@ from rich.table import Table
 from mmserve.bench.load import Timing
 
 Figures = dict[str, Any]
+JSON_VERSION = 1
 
 
 def spread(values: list[float]) -> dict[str, float | None]:

@@ -1,24 +1,51 @@
 """A PDF or an image file as pages."""
 
+import math
+import sys
+import threading
 from collections.abc import Iterator
-from contextlib import closing
+from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
 import pypdfium2 as pdfium
-from PIL import Image, ImageSequence
+from PIL import Image
 
 from mmserve.documents.text_layer import predicted_text
+from mmserve.errors import DocumentError
 from mmserve.vision import images
 
-PIXELS_PER_POINT = 2  # 144 dpi
-MAX_SIDE_PIXELS = 4096
-# Inclusive (first, last) pairs, counted from 1.
-PageRanges = list[tuple[int, int]]
+POINTS_PER_INCH = 72
+MAX_STRIP_PIXELS = 32_000_000
+TIFF_SIGNATURES = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
+# PDFium is one per process, and not thread-safe even across documents.
+PDFIUM_LOCK = threading.Lock()
 
 
-class DocumentError(ValueError):
-    """The file cannot be parsed; the message says why."""
+def is_strip(width: float, height: float) -> bool:
+    """Too tall, in pixels, to be legible once a model has shrunk it."""
+    return height > max(4 * width, 2560)
+
+
+@dataclass(frozen=True)
+class Resolution:
+    dpi: int = 144
+    max_side: int = 4096
+    # A PDF page that would come out at under half of this is drawn at this size instead.
+    enlarged_side: int = 0
+
+    def shrinkage(self, width: float, height: float) -> float:
+        if is_strip(width, height):
+            return min(1, math.sqrt(MAX_STRIP_PIXELS / (width * height)))
+        if width > max(10 * height, 2 * self.max_side):
+            raise DocumentError(f"at {width:.0f}x{height:.0f} pixels it is too wide to be legible; split it")
+        return min(1, self.max_side / max(width, height))
+
+    def pixels_per_point(self, width: float, height: float) -> float:
+        scale = self.dpi / POINTS_PER_INCH
+        if max(width, height) * scale < self.enlarged_side / 2:
+            return self.enlarged_side / max(width, height)
+        return scale * self.shrinkage(width * scale, height * scale)
 
 
 @dataclass
@@ -31,58 +58,117 @@ class Page:
         return {"type": "content", "content": self.text} if self.text else None
 
 
-def parse_page_ranges(text: str) -> PageRanges:
+def parse_page_ranges(text: str | None) -> list[range] | None:
     """Reads "1-3,7"."""
+    if text is None:
+        return None
     ranges = []
     for part in text.split(","):
         first, dash, last = (piece.strip() for piece in part.partition("-"))
         last = last if dash else first
         if not (first.isdecimal() and last.isdecimal() and 1 <= int(first) <= int(last)):
             raise DocumentError(f"{part!r} is not a page range; write pages like 1-3,7")
-        ranges.append((int(first), int(last)))
+        ranges.append(range(int(first), int(last) + 1))
     return ranges
 
 
-def select_pages(count: int, ranges: PageRanges | None) -> list[int]:
-    numbers = [
-        n for n in range(1, count + 1) if not ranges or any(first <= n <= last for first, last in ranges)
-    ]
-    if not numbers:
-        raise DocumentError(f"it has {count} page(s), and none of them is in --pages")
-    return numbers
-
-
-def read_pages(path: Path, ranges: PageRanges | None = None) -> Iterator[Page]:
-    """Renders one page at a time. PDFium is not thread-safe: drive all such iterators from one thread."""
+@contextmanager
+def explaining_failures() -> Iterator[None]:
     try:
-        with path.open("rb") as file:
-            is_pdf = b"%PDF-" in file.read(1024)
-        yield from read_pdf(path, ranges) if is_pdf else read_image(path, ranges)
+        yield
+    except pdfium.PdfiumError as error:
+        if error.err_code == pdfium.raw.FPDF_ERR_PASSWORD:
+            raise DocumentError("it is encrypted; give its password with --password") from error
+        raise DocumentError(f"it is a damaged PDF ({error}); repair it or fetch it again") from error
+    except images.ImageError as error:
+        raise DocumentError(f"as an image, {error}") from error
     except OSError as error:
         raise DocumentError(f"it cannot be read ({error.strerror or error})") from error
-    except pdfium.PdfiumError as error:
-        raise DocumentError(f"it is a damaged or password-protected PDF: {error}") from error
-    except images.ImageError as error:
-        raise DocumentError(f"it is not a PDF, and as an image {error}") from error
 
 
-def read_pdf(path: Path, ranges: PageRanges | None) -> Iterator[Page]:
-    with closing(pdfium.PdfDocument(path)) as pdf:
-        pdf.init_forms()
-        for number in select_pages(len(pdf), ranges):
+class Document:
+    """Opens its file anew for each page: PDFium keeps all that it has read until the file is closed."""
+
+    def __init__(self, path: Path, resolution: Resolution, password: str | None = None) -> None:
+        self.path, self._resolution, self._password = path, resolution, password
+        with explaining_failures():
+            self._stamp = self._read_stamp()
+            with path.open("rb") as file:
+                head = file.read(1024)
+            if not head:
+                raise DocumentError("it is empty; fetch it again")
+            self._is_tiff = head.startswith(TIFF_SIGNATURES)
+            self._is_pdf = not self._is_tiff and b"%PDF-" in head
+            if self._is_pdf:
+                with self._open_pdf() as pdf:
+                    self.num_pages: int = len(pdf)
+            else:
+                with self._open_image() as image, images.decoding():
+                    # Only a TIFF's frames are pages; other formats' are animation or previews.
+                    self.num_pages = getattr(image, "n_frames", 1) if self._is_tiff else 1
+
+    def select(self, ranges: list[range] | None) -> list[int]:
+        numbers = [n for n in range(1, self.num_pages + 1) if not ranges or any(n in r for r in ranges)]
+        if not numbers:
+            raise DocumentError(f"it has {self.num_pages} page(s), and none of them is in --pages")
+        return numbers
+
+    def render(self, number: int) -> Page:
+        with explaining_failures():
+            if self._read_stamp() != self._stamp:
+                raise DocumentError("the file changed while it was being parsed; run again")
+            return self._render_pdf(number) if self._is_pdf else self._render_image(number)
+
+    def _read_stamp(self) -> tuple[int, int]:
+        status = self.path.stat()
+        return status.st_size, status.st_mtime_ns
+
+    @contextmanager
+    def _open_pdf(self) -> Iterator[pdfium.PdfDocument]:
+        with PDFIUM_LOCK:
+            try:
+                pdf = pdfium.PdfDocument(self.path)
+            except pdfium.PdfiumError:
+                # Only now: a file that needs no password refuses one that is meant for its neighbours.
+                pdf = pdfium.PdfDocument(self.path, self._password)
+            with closing(pdf):
+                yield pdf
+
+    def _open_image(self) -> Image.Image:
+        if not self._is_tiff:
+            return images.open_image(
+                self.path.read_bytes(), sys.maxsize
+            )  # each frame's size is checked later
+        with images.decoding():
+            return Image.open(self.path, formats=["TIFF"])  # not from bytes: it may hold a thousand pages
+
+    def _render_pdf(self, number: int) -> Page:
+        with self._open_pdf() as pdf:
+            pdf.init_forms()
             with closing(pdf[number - 1]) as page:
-                scale = min(PIXELS_PER_POINT, MAX_SIDE_PIXELS / max(page.get_size()))
+                scale = self._resolution.pixels_per_point(*page.get_size())
                 with closing(page.render(scale=scale)) as bitmap:
                     image = bitmap.to_pil().convert("RGB")
                 with closing(page.get_textpage()) as layer:
-                    text = predicted_text(layer.get_text_range())
-            yield Page(number, image, text)
+                    return Page(number, image, predicted_text(layer.get_text_range()))
+
+    def _render_image(self, number: int) -> Page:
+        with self._open_image() as image:
+            with images.decoding():
+                image.seek(number - 1)
+            if image.width * image.height > images.MAX_PIXELS:
+                raise DocumentError(f"it has more than {images.MAX_PIXELS:,} pixels; scale it down")
+            return image_page(number, image, self._resolution)
 
 
-def read_image(path: Path, ranges: PageRanges | None) -> Iterator[Page]:
-    image = images.open_image(path.read_bytes())
-    # Only a TIFF's frames are pages; other formats' are animation or previews.
-    count = getattr(image, "n_frames", 1) if image.format == "TIFF" else 1
-    frames = ImageSequence.Iterator(image)
-    for number in select_pages(count, ranges):
-        yield Page(number, images.to_upright_rgb(frames[number - 1]).copy())
+def image_page(number: int, image: Image.Image, resolution: Resolution) -> Page:
+    image = images.to_upright_rgb(image)
+    scale = resolution.shrinkage(*image.size)
+    size = math.ceil(image.width * scale), math.ceil(image.height * scale)
+    return Page(number, image.resize(size, Image.Resampling.LANCZOS))  # a copy, even at the same size
+
+
+def read_pages(path: Path) -> Iterator[Page]:
+    """Every page, at 144 dpi."""
+    document = Document(path, Resolution())
+    return map(document.render, document.select(None))

@@ -1,93 +1,103 @@
 """`mmserve parse`: documents in, one Markdown file for each out."""
 
 import asyncio
-import logging
-from concurrent.futures import ThreadPoolExecutor
+import hashlib
+import json
+import sqlite3
+from collections.abc import Iterator
+from contextlib import closing, nullcontext
+from functools import partial
 from pathlib import Path
 
-from mmserve.documents.markdown import page_markdown
-from mmserve.documents.pages import DocumentError, Page, PageRanges, read_pages
-from mmserve.documents.prompts import DOCTAGS_PROMPT
-from mmserve.engine import Engine
-from mmserve.errors import EngineError, InvalidRequest
-
-logger = logging.getLogger(__name__)
-
-# Enough to fill a batch; each holds a rendered page in memory.
-PAGES_IN_FLIGHT = 16
-
-
-def output_paths(inputs: list[Path], folder: Path) -> dict[Path, Path]:
-    """Checked before the model loads, so that a slip of the keyboard costs no waiting."""
-    sources: dict[Path, Path] = {}
-    for path in inputs:
-        if not path.is_file():
-            raise DocumentError(f"{path} is not a file; name PDF or image files")
-        target = folder / f"{path.stem}.md"
-        if sources.setdefault(target, path) != path:
-            raise DocumentError(f"{sources[target]} and {path} would both be written to {target}; rename one")
-    folder.mkdir(parents=True, exist_ok=True)
-    return {path: target for target, path in sources.items()}
+from mmserve.documents.asking import Model, together
+from mmserve.documents.outputs import Job, write_outputs
+from mmserve.documents.pages import Document, parse_page_ranges
+from mmserve.documents.progress import Tally
+from mmserve.documents.prompts import MARKUPS, choose_markup
+from mmserve.documents.reader import Reader
+from mmserve.documents.remote import RemoteModel, connect
+from mmserve.documents.settings import ParseConfig
+from mmserve.documents.sources import find_documents
+from mmserve.documents.store import Store
+from mmserve.errors import DocumentError
 
 
-class Parser:
-    def __init__(self, engine: Engine, ranges: PageRanges | None) -> None:
-        self._engine, self._ranges = engine, ranges
-        self._slots = asyncio.Semaphore(PAGES_IN_FLIGHT)
-        self._renderer = ThreadPoolExecutor(1, thread_name_prefix="mmserve-pdfium")
-        self._num_problems = 0
+def file_digest(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
 
-    async def run(self, targets: dict[Path, Path]) -> bool:
-        """True if every page of every document came out whole."""
-        with self._renderer:
-            async with asyncio.TaskGroup() as tasks:
-                for path, target in targets.items():
-                    if pages := await self._start_pages(path, tasks):
-                        tasks.create_task(self._write(pages, target))
-        return self._num_problems == 0
 
-    async def _start_pages(self, path: Path, tasks: asyncio.TaskGroup) -> list[asyncio.Task[str]]:
-        pages = read_pages(path, self._ranges)
-        started: list[asyncio.Task[str]] = []
-        while True:
-            await self._slots.acquire()
-            try:
-                page = await asyncio.wrap_future(self._renderer.submit(next, pages, None))
-            except DocumentError as error:
-                note = self._flag(path, f"{'the rest was' if started else 'it was'} not parsed: {error}")
-                if started:
-                    started.append(tasks.create_task(asyncio.sleep(0, note)))
-                page = None
-            if page is None:
-                self._slots.release()
-                return started
-            started.append(tasks.create_task(self._parse_page(path, page)))
+class Batch:
+    def __init__(self, inputs: list[Path], folder: Path, config: ParseConfig) -> None:
+        """Checks what it can before a model is fetched, so that a slip of the keyboard costs no waiting."""
+        self._ranges, self._options = parse_page_ranges(config.pages), config.options
+        self._paths, self._folder, self._config = find_documents(inputs), folder, config
+        self._kinds = {"markdown", *(kind for kind in ("json", "raw", "html") if getattr(config, kind))}
+        self._tally = Tally()
 
-    async def _parse_page(self, path: Path, page: Page) -> str:
-        content = [{"type": "image", "image": page.image}, {"type": "text", "text": DOCTAGS_PROMPT}]
-        try:
-            reply = await self._engine.chat(
-                [{"role": "user", "content": content}], temperature=0, prediction=page.as_prediction()
+    async def run_at(self, url: str) -> bool:
+        async with connect(url, self._config.api_key, self._config.timeout) as client:
+            remote = RemoteModel(client, self._config.retries)
+            listed = await remote.find(self._config.model)
+            # A server that names its checkpoint may move to another address without losing our work.
+            identity = [listed.id, listed.root or str(client.base_url)]
+            names = list(filter(None, [listed.root, listed.id]))
+            return await self.run(
+                Model(names, "", identity, lambda: nullcontext(partial(remote.chat, listed.id)))
             )
-            markdown = await asyncio.to_thread(page_markdown, reply.text, page.image)
-        except (InvalidRequest, EngineError, ValueError) as error:
-            return self._flag(path, f"page {page.number} failed: {error}")
-        finally:
-            self._slots.release()
-        if reply.finish_reason == "length":
-            return f"{markdown}\n\n{self._flag(path, f'page {page.number} was cut off at the token limit')}"
-        logger.info("%s: page %d done", path, page.number)
-        return markdown
 
-    def _flag(self, path: Path, problem: str) -> str:
-        """Reports the problem, and returns the comment that marks its place in the Markdown."""
-        self._num_problems += 1
-        logger.error("%s: %s", path, problem)
-        return f"<!-- mmserve: {problem.replace('--', '- -')} -->"
+    async def run(self, model: Model) -> bool:
+        """True if every page of every document came out whole."""
+        config, is_finished = self._config, False
+        markup = choose_markup(config.markup, config.prompt, model.names, model.model_type)
+        self._markup = MARKUPS[markup]
+        settings = json.dumps([model.identity, markup, config.prompt, self._options], sort_keys=True)
+        with closing(Store(self._folder)) as self._store:
+            try:
+                jobs = [job for path in self._paths if (job := await self._plan(path, settings))]
+                for job in jobs:
+                    if not job.pending:
+                        await self._write(job)
+                if any(job.pending for job in jobs):
+                    async with model.start() as chat:
+                        await self._read_all(jobs, Reader(chat, self._markup, config.prompt, self._options))
+                is_finished = True
+            except sqlite3.Error as error:
+                raise DocumentError(
+                    f"pages cannot be kept in {self._folder} ({error}); check its disk"
+                ) from None
+            finally:
+                self._tally.close(is_finished)
+        return not self._tally.troubles
 
-    async def _write(self, pages: list[asyncio.Task[str]], target: Path) -> None:
-        text = "\n\n".join(filter(None, await asyncio.gather(*pages))) + "\n"
-        partial = target.with_name(f".{target.name}.partial")
-        partial.write_text(text, encoding="utf-8")
-        partial.replace(target)
-        logger.info("wrote %s", target)
+    async def _plan(self, path: Path, settings: str) -> Job | None:
+        try:
+            document = await asyncio.to_thread(Document, path, self._markup.resolution, self._config.password)
+            numbers, digest = document.select(self._ranges), await asyncio.to_thread(file_digest, path)
+        except (DocumentError, OSError) as error:
+            self._tally.skip(path, error)
+            return None
+        key = hashlib.sha256((digest + settings).encode()).hexdigest()
+        pending = set(numbers) - self._store.whole_pages(key)
+        self._tally.num_reused += len(numbers) - len(pending)
+        return Job(document, numbers, pending, key, self._store.claim_name(path, digest))
+
+    async def _read_all(self, jobs: list[Job], reader: Reader) -> None:
+        """The workers draw on one queue of all documents' pages, and each holds one page at a time."""
+
+        async def work(queue: Iterator[tuple[Job, int]]) -> None:
+            for job, number in queue:
+                reading = (await reader.read_from(job.document, number))[1]
+                self._store.put(job.key, number, reading)
+                self._tally.page_read(job.document.path, number, reading.problems)
+                job.pending.remove(number)
+                if not job.pending:
+                    await self._write(job)
+
+        self._tally.start(sum(len(job.pending) for job in jobs))
+        queue = ((job, number) for job in jobs for number in sorted(job.pending))
+        await together(work(queue) for _ in range(self._config.concurrency))
+
+    async def _write(self, job: Job) -> None:
+        flagged = await write_outputs(self._store, job, self._kinds)
+        self._tally.written(job.document.path, self._folder / f"{job.name}.md", flagged)

@@ -1,0 +1,143 @@
+"""A model behind any OpenAI-style server."""
+
+import asyncio
+import io
+import logging
+import random
+from itertools import count
+from typing import Any
+
+import httpx
+import msgspec
+import pybase64
+from PIL.Image import Image
+
+from mmserve.errors import DocumentError, EngineError
+
+logger = logging.getLogger(__name__)
+
+PASSING_STATUSES = {408, 429, 500, 502, 503, 504}
+# These would meet every page alike, so they end the run.
+FATAL_STATUSES = {401, 403, 404, 405}
+FIRST_WAIT_SECONDS = 0.5
+MAX_WAIT_SECONDS = 60
+MAX_REQUESTS = 256
+
+
+class Content(msgspec.Struct):
+    content: str | None = None
+
+
+class Choice(msgspec.Struct):
+    message: Content
+    finish_reason: str | None = None
+
+
+class Completion(msgspec.Struct):
+    choices: list[Choice]
+
+
+class ListedModel(msgspec.Struct):
+    id: str
+    root: str | None = None
+
+
+class ModelList(msgspec.Struct):
+    data: list[ListedModel]
+
+
+def connect(url: str, api_key: str | None, read_seconds: float | None = None) -> httpx.AsyncClient:
+    """`url` may end in /v1 or in a route under it."""
+    root = url.rstrip("/").removesuffix("/completions").removesuffix("/chat").removesuffix("/v1")
+    try:
+        return httpx.AsyncClient(
+            base_url=root if "://" in root else f"http://{root}",
+            headers={"Content-Type": "application/json"}
+            | ({"Authorization": f"Bearer {api_key}"} if api_key else {}),
+            timeout=httpx.Timeout(read_seconds, connect=30),
+            limits=httpx.Limits(max_connections=None, max_keepalive_connections=0),
+        )
+    except (httpx.InvalidURL, UnicodeError) as error:
+        raise DocumentError(f"--url or --api-key is malformed ({error}); correct it") from None
+
+
+def png_url(image: Image) -> str:
+    file = io.BytesIO()
+    image.save(file, "PNG", compress_level=1)
+    return "data:image/png;base64," + pybase64.b64encode_as_string(file.getvalue())
+
+
+def encode_request(model: str, messages: list[dict[str, Any]], options: dict[str, Any]) -> bytes:
+    *earlier, last = messages
+    content = [
+        {"type": "image_url", "image_url": {"url": png_url(part["image"])}}
+        if part["type"] == "image"
+        else part
+        for part in last["content"]
+    ]
+    body = {"model": model, "messages": [*earlier, {**last, "content": content}], **options}
+    if size := body.pop("no_repeat_ngram_size", None):
+        body.setdefault("vllm_xargs", {"no_repeat_ngram_size": size})
+    return msgspec.json.encode(body)
+
+
+def describe(response: httpx.Response) -> str:
+    return f"HTTP {response.status_code}: {' '.join(response.text[:300].split())}"
+
+
+class RemoteModel:
+    def __init__(self, client: httpx.AsyncClient, retries: int) -> None:
+        self._client, self._retries = client, retries
+        self._slots = asyncio.Semaphore(MAX_REQUESTS)
+
+    async def find(self, name: str | None) -> ListedModel:
+        """The model of that name, or the server's first. A server may answer to names that it does not list."""
+        response = await self._send("GET", "/v1/models")
+        try:
+            listed = msgspec.json.decode(response.content, type=ModelList).data
+        except msgspec.DecodeError:
+            listed = []
+        if name:
+            return next((model for model in listed if model.id == name), ListedModel(name))
+        if not listed:
+            raise DocumentError(
+                f"{response.url} lists no model ({describe(response)}); check --url and --api-key, or give --model"
+            )
+        return listed[0]
+
+    async def chat(
+        self, model: str, messages: list[dict[str, Any]], options: dict[str, Any]
+    ) -> tuple[str, str]:
+        async with self._slots:
+            body = await asyncio.to_thread(encode_request, model, messages, options)
+            response = await self._send("POST", "/v1/chat/completions", body)
+        if response.status_code in FATAL_STATUSES:
+            raise DocumentError(f"the server said {describe(response)}; check --url, --model and --api-key")
+        try:
+            choice = msgspec.json.decode(response.content, type=Completion).choices[0]
+        except (msgspec.DecodeError, IndexError):
+            raise EngineError(describe(response)) from None
+        return choice.message.content or "", choice.finish_reason or "no finish_reason"
+
+    async def _send(self, method: str, route: str, body: bytes | None = None) -> httpx.Response:
+        for attempt in count():
+            wait = FIRST_WAIT_SECONDS * 2 ** min(attempt, 10) * random.uniform(1, 1.5)
+            try:
+                response = await self._client.request(method, route, content=body)
+            except httpx.RequestError as error:
+                reason = f"{type(error).__name__} {error}".strip()
+                if attempt == self._retries:
+                    if isinstance(error, httpx.ConnectError | httpx.ConnectTimeout):
+                        raise DocumentError(
+                            f"{self._client.base_url} cannot be reached ({reason}); "
+                            "check --url and the server, then run the same command to resume"
+                        ) from None
+                    raise EngineError(f"the server gave no reply ({reason})") from None
+            else:
+                if response.status_code not in PASSING_STATUSES or attempt == self._retries:
+                    break
+                reason, asked = f"HTTP {response.status_code}", response.headers.get("Retry-After", "")
+                wait = max(wait, int(asked)) if asked.isdecimal() else wait
+            logger.warning("%s; trying again in %.1f s", reason, wait := min(wait, MAX_WAIT_SECONDS))
+            await asyncio.sleep(wait)
+        return response

@@ -1,0 +1,88 @@
+"""MinerU2.5's protocol: ask for the layout, then for each block's crop.
+
+mineru-vl-utils does the cropping and mends formulas. The requests are ours, so that they go to
+either kind of model and a reply that was cut off is noticed.
+"""
+
+import asyncio
+from typing import Any
+
+from loguru import logger
+from mineru_vl_utils.mineru_client import DEFAULT_PROMPTS, DEFAULT_SAMPLING_PARAMS, MinerUClientHelper
+
+from mmserve.documents.asking import Asker, together
+from mmserve.documents.blocks import Block
+from mmserve.documents.mineru import make_blocks
+from mmserve.documents.pages import Page
+
+PICTURES = ("image", "chart", "image_block")
+CONTAINERS = ("list", "image_block")
+
+
+def make_helper() -> Any:
+    logger.disable("mineru_vl_utils")  # it would print every reply
+    return MinerUClientHelper(
+        backend="mmserve",
+        prompts=DEFAULT_PROMPTS,
+        sampling_params=DEFAULT_SAMPLING_PARAMS,
+        layout_image_size=(1036, 1036),
+        min_image_edge=28,
+        max_image_edge_ratio=50,
+        simple_post_process=False,
+        handle_equation_block=True,
+        abandon_list=False,
+        abandon_paratext=False,
+        image_analysis=False,
+        debug=False,
+    )
+
+
+def lies_in(inner: Any, outer: Any) -> bool:
+    left, top, right, bottom = outer.bbox
+    x, y = (inner.bbox[0] + inner.bbox[2]) / 2, (inner.bbox[1] + inner.bbox[3]) / 2
+    return inner is not outer and bool(left <= x <= right and top <= y <= bottom)
+
+
+async def read_in_two_steps(page: Page, asker: Asker) -> list[Block]:
+    helper = make_helper()
+    overview = await asyncio.to_thread(helper.prepare_for_layout, page.image)
+    reply = await asker.ask(overview, DEFAULT_PROMPTS["[layout]"])
+    layout = helper.parse_layout_output(reply)
+    if reply.replace("<|im_end|>", "").strip() and not layout:
+        asker.reading.problems.append(
+            "has no layout; check that the model is MinerU2.5 and keeps special tokens"
+        )
+    # Without the pictures, which the helper would otherwise fold into a table that holds them.
+    written = [block for block in layout if block.type not in PICTURES]
+    crops, prompts, samplings, indices = await asyncio.to_thread(
+        helper.prepare_for_extract, page.image, written
+    )
+    replies = await together(
+        asker.ask(
+            crop,
+            prompt,
+            presence_penalty=sampling.presence_penalty,
+            frequency_penalty=sampling.frequency_penalty,
+            prediction=page.as_prediction(),
+        )
+        for crop, prompt, sampling in zip(crops, prompts, samplings, strict=True)
+    )
+    for index, text in zip(indices, replies, strict=True):
+        # A table is kept from the helper, which would turn it into HTML.
+        written[index]["otsl" if written[index].type == "table" else "content"] = text.removesuffix(
+            "<|im_end|>"
+        )
+    layout = helper.post_process(layout)
+    lists = [block for block in layout if block.type == "list"]
+    blocks: list[Block] = []
+    for block in layout:
+        name = (
+            "list_item"
+            if block.type == "text" and any(lies_in(block, each) for each in lists)
+            else block.type
+        )
+        if name not in CONTAINERS:
+            blocks += make_blocks(name, tuple(block.bbox), block.get("otsl") or block.content or "")
+        elif name == "image_block" and not any(o.type in PICTURES and lies_in(o, block) for o in layout):
+            blocks += make_blocks("image", tuple(block.bbox), "")
+    return blocks

@@ -1,0 +1,103 @@
+"""An OpenAI-style server on loopback whose replies the test writes, and documents to send to it."""
+
+import base64
+import io
+import json
+import threading
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import pypdfium2 as pdfium
+from PIL import Image
+
+
+@dataclass
+class Asked:
+    body: dict
+    image: Image.Image
+    prompt: str
+
+    @property
+    def shade(self):
+        """Which page of `save_pages` this is."""
+        return self.image.getpixel((0, 0))[0]
+
+
+def element(tag, text, box=(10, 20, 400, 60)):
+    return f"<{tag}>{''.join(f'<loc_{edge}>' for edge in box)}{text}</{tag}>"
+
+
+def name_the_shade(asked):
+    return f"<doctag>{element('text', f'shade {asked.shade}')}</doctag>"
+
+
+class Handler(BaseHTTPRequestHandler):
+    def do_GET(self):
+        self.answer(200, {"data": [{"id": "served", "root": self.server.root}]})
+
+    def do_POST(self):
+        body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+        image, text = body["messages"][-1]["content"]
+        pixels = base64.b64decode(image["image_url"]["url"].partition(",")[2])
+        self.server.asked.append(asked := Asked(body, Image.open(io.BytesIO(pixels)), text["text"]))
+        match self.server.script(asked):
+            case int(status):
+                self.answer(status, {"error": {"message": "scripted --> <b>failure</b>"}})
+            case None:
+                pass  # hang up
+            case reply:
+                content, reason = (reply, "stop") if isinstance(reply, str) else reply
+                self.answer(200, {"choices": [{"message": {"content": content}, "finish_reason": reason}]})
+
+    def answer(self, status, body):
+        with suppress(ConnectionError):  # a test may have killed the client
+            self.send_response(status)
+            self.send_header("Content-Type", "application/json")
+            self.end_headers()
+            self.wfile.write(json.dumps(body).encode())
+
+    def log_message(self, *args):
+        pass
+
+
+class ScriptedServer(ThreadingHTTPServer):
+    """`script` maps an `Asked` to text, to (text, finish reason), to a status, or to None."""
+
+    request_queue_size = 128
+
+    def __init__(self):
+        super().__init__(("127.0.0.1", 0), Handler)
+        self.url = f"http://127.0.0.1:{self.server_port}/v1"
+        self.root, self.script, self.asked = "ibm-granite/granite-docling-258M", name_the_shade, []
+
+    def take_shades(self):
+        asked, self.asked = self.asked, []
+        return sorted(each.shade for each in asked)
+
+
+@contextmanager
+def scripted_server():
+    with ScriptedServer() as server:
+        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
+        try:
+            yield server
+        finally:
+            server.shutdown()
+
+
+def save_pages(path, *shades):
+    """An image file with one plain grey page for each shade."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    first, *rest = (Image.new("L", (50, 100), shade) for shade in shades)
+    first.save(path, **({"save_all": True, "append_images": rest} if rest else {}))
+    return path
+
+
+def save_blank_pdf(path, width, height, num_pages=1):
+    pdf = pdfium.PdfDocument.new()
+    for _ in range(num_pages):
+        pdf.new_page(width, height).close()
+    pdf.save(path)
+    pdf.close()
+    return path

@@ -12,6 +12,7 @@ from typing import Any, get_args, get_type_hints
 
 import uvloop
 
+from mmserve import aliases
 from mmserve.bench.load import BenchError
 from mmserve.bench.run import BenchConfig, bench
 from mmserve.config import EngineConfig
@@ -50,6 +51,9 @@ def settings(args: argparse.Namespace, config_type: type) -> dict[str, Any]:
 
 
 async def run_serve(args: argparse.Namespace) -> bool:
+    aliases.apply_aliases(args)
+    if args.model is None:
+        args.refuse("name a MODEL: a hub id or a folder")
     import_torch_npu()
     from mmserve.server.run import serve
 
@@ -92,13 +96,14 @@ def build_parser() -> argparse.ArgumentParser:
     def add_command(name: str, run: Any, summary: str) -> argparse.ArgumentParser:
         # An abbreviated flag would stop working when a later release added its twin.
         command = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
-        command.set_defaults(run=run, shortfall=FAILED)
+        command.set_defaults(run=run, shortfall=FAILED, refuse=command.error)
         return command
 
     command = add_command("serve", run_serve, "run the OpenAI-compatible server")
-    command.add_argument("model", metavar="MODEL", help="hub id or folder")
+    command.add_argument("model", metavar="MODEL", nargs="?", help="hub id or folder")
     add_flags(command, ServerConfig, "server")
     add_flags(command, EngineConfig, "engine")
+    aliases.add_aliases(command)
 
     command = add_command("parse", run_parse, "turn documents into Markdown")
     command.add_argument(
@@ -127,7 +132,10 @@ def build_parser() -> argparse.ArgumentParser:
 
 
 def main(argv: list[str] | None = None) -> int:
-    args = build_parser().parse_args(argv)
+    words = sys.argv[1:] if argv is None else argv
+    args = build_parser().parse_args(
+        ["serve", *aliases.respell(words[1:])] if words[:1] == ["serve"] else words
+    )
     logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", datefmt="%H:%M:%S")
     logging.getLogger("mmserve").setLevel(logging.INFO)
     try:

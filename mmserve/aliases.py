@@ -1,0 +1,139 @@
+"""Lets `mmserve serve` take a launch line written for LMDeploy, vLLM or MinerU. See docs/migrating.md."""
+
+import argparse
+import json
+import logging
+import re
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+logger = logging.getLogger(__name__)
+
+LMDEPLOY_PORT = "23333"
+RENAMED = {
+    "--server-name": "--host",
+    "--server-port": "--port",
+    "--model-name": "--served-model-name",
+    "--session-len": "--max-model-len",
+    "--context-length": "--max-model-len",
+    "--max-batch-size": "--max-num-seqs",
+    "--max-running-requests": "--max-num-seqs",
+    "--max-prefill-token-num": "--max-num-batched-tokens",
+    "--eager-mode": "--no-graphs",
+    "--enforce-eager": "--no-graphs",
+    "--disable-cuda-graph": "--no-graphs",
+    "-tp": "--tensor-parallel-size",
+    "--tp": "--tensor-parallel-size",
+    "--tp-size": "--tensor-parallel-size",
+    "-dp": "--data-parallel-size",
+    "--dp": "--data-parallel-size",
+    "--dp-size": "--data-parallel-size",
+}
+DTYPES = {"half": "float16", "float": "float32"}
+CACHE_IS_SIZED = "the KV cache is sized for you; --kv-cache-tokens sets it"
+# These take a value; the next ones do not.
+NEEDLESS = {
+    "--backend": "there is one engine",
+    "--gpu-memory-utilization": CACHE_IS_SIZED,
+    "--cache-max-entry-count": CACHE_IS_SIZED,
+    "--mem-fraction-static": CACHE_IS_SIZED,
+    "--logits-processors": "MinerU's n-gram ban is built in",
+    "--chat-template": "the checkpoint's own template is used",
+}
+NEEDLESS_SWITCHES = {
+    "--trust-remote-code": "no code from a checkpoint is run",
+    "--enable-custom-logit-processor": "MinerU's n-gram ban is built in",
+    "--enable-chunked-prefill": "prefill is always chunked",
+    "--disable-log-requests": "requests are not logged",
+    "--special": "a vision model's special tokens are kept",
+}
+LOG_LEVELS = ("debug", "info", "warning", "error", "critical")
+
+
+def respell(arguments: list[str]) -> list[str]:
+    """The words after `serve`, with other servers' spellings turned into ours."""
+    if arguments[:1] == ["api_server"]:
+        arguments = ["--port", LMDEPLOY_PORT, *arguments[1:]]  # a port given later wins
+    words: list[str] = []
+    for word in arguments:
+        if re.match(r"--?[a-z]", word):
+            flag, equals, value = word.partition("=")
+            flag = flag.replace("_", "-")
+            word = (
+                RENAMED.get(flag, flag) + equals + (DTYPES.get(value, value) if flag == "--dtype" else value)
+            )
+        elif words[-1:] == ["--dtype"]:
+            word = DTYPES.get(word, word)
+        words.append(word)
+    return words
+
+
+def one_device(text: str) -> int:
+    if text != "1":
+        raise argparse.ArgumentTypeError(
+            "mmserve runs on one device; leave this out and start a server on each"
+        )
+    return 1
+
+
+def one_key(text: str) -> str:
+    if "," in text:
+        raise argparse.ArgumentTypeError("mmserve takes one key; give it with --api-key")
+    return text
+
+
+def image_limit(text: str) -> int:
+    """vLLM has written it both as {"image": 4} and as image=4."""
+    try:
+        limits = json.loads(text) if "{" in text else dict(pair.split("=") for pair in text.split(","))
+        return int(limits["image"])
+    except (ValueError, KeyError, TypeError):
+        raise argparse.ArgumentTypeError("only the number of images can be set; use --max-images") from None
+
+
+def template_name(text: str) -> str:
+    if "{" in text or Path(text).suffix in (".jinja", ".json") or Path(text).is_file():
+        raise argparse.ArgumentTypeError(
+            "put your template in the checkpoint's folder as chat_template.jinja"
+        )
+    return text
+
+
+def mineru_processor(text: str) -> str:
+    if not text.startswith("mineru_vl_utils"):
+        raise argparse.ArgumentTypeError(
+            "only MinerU's is built in, and no other can be loaded; leave this out"
+        )
+    return text
+
+
+def add_aliases(command: argparse.ArgumentParser) -> None:
+    def add(*flags: str, **rules: Any) -> None:
+        command.add_argument(*flags, default=argparse.SUPPRESS, help=argparse.SUPPRESS, **rules)
+
+    command.epilog = "Many flags of LMDeploy, vLLM and MinerU's launcher work too: see docs/migrating.md."
+    add("--model", "--model-path", dest="flagged_model")
+    add("--api-keys", dest="api_key", type=one_key)
+    add("--limit-mm-per-prompt", dest="max_images", type=image_limit)
+    add("--log-level", "--uvicorn-log-level", type=str.lower, choices=LOG_LEVELS)
+    add("--tensor-parallel-size", type=one_device)
+    add("--data-parallel-size", type=one_device)
+    # Ignoring some values of these two would change the replies.
+    checks: dict[str, Callable[[str], str]] = {
+        "--chat-template": template_name,
+        "--logits-processors": mineru_processor,
+    }
+    for flag in NEEDLESS:
+        add(flag, dest=flag, type=checks.get(flag, str))
+    for flag in NEEDLESS_SWITCHES:
+        add(flag, dest=flag, action="store_true")
+
+
+def apply_aliases(args: argparse.Namespace) -> None:
+    for flag, reason in (NEEDLESS | NEEDLESS_SWITCHES).items():
+        if flag in args:
+            logger.warning("%s is ignored: %s", flag, reason)
+    if "log_level" in args:
+        logging.getLogger("mmserve").setLevel(args.log_level.upper())
+    args.model = args.model or getattr(args, "flagged_model", None)

@@ -14,22 +14,17 @@ from typing import Any
 
 from mmserve.admission import Admission
 from mmserve.config import EngineConfig
-from mmserve.drafting import DrafterFactory
 from mmserve.errors import EngineError, InvalidRequest, LoadError
+from mmserve.intake import Intake
 from mmserve.loops import CHECK_EVERY
 from mmserve.messages import Chat, ImagePart, Message, Source
 from mmserve.metrics import Metrics
-from mmserve.prompt import PromptBuilder
-from mmserve.request import Delta, Options, Reply, parse_options
-from mmserve.runtime.job import Job, Progress, Prompt
+from mmserve.request import Delta, Options, Reply
+from mmserve.runtime.job import Job, Progress
 from mmserve.runtime.startup import Loaded
 from mmserve.runtime.worker import Worker
-from mmserve.scheduling.drafter import Drafter
-from mmserve.scheduling.ngrams import NgramBan
-from mmserve.scheduling.sequence import Sequence
 from mmserve.text import ReplyWriter
 from mmserve.trace import LOOP, Trace
-from mmserve.vision.cache import name_tiles
 
 logger = logging.getLogger(__name__)
 
@@ -51,14 +46,13 @@ class Inbox:
 class Frontend:
     def __init__(self, model: str, config: EngineConfig) -> None:
         self.metrics = Metrics(Trace(config.trace is not None))
-        self._trace_path = config.trace
         self.stopped = asyncio.Event()
         self._config = config
         self._worker = Worker(model, config, self.metrics, self)
         self._admission = Admission(min(MAX_POOL_THREADS, os.cpu_count() or 1), MAX_WAITING_PIXEL_BYTES)
         self._request_ids = itertools.count()
         self._inboxes: dict[int, Inbox] = {}
-        self._ready: tuple[Loaded, PromptBuilder] | None = None
+        self._ready: tuple[Loaded, Intake] | None = None
         self._loading: asyncio.Future[Loaded] | None = None
         self._not_ready_because = "the model is still loading; wait until /health answers 200"
 
@@ -70,16 +64,18 @@ class Frontend:
     def max_model_len(self) -> int:
         return self.require_ready()[0].limits.max_model_len
 
-    def require_ready(self) -> tuple[Loaded, PromptBuilder]:
+    def require_ready(self) -> tuple[Loaded, Intake]:
         if self._ready is None:
             raise EngineError(self._not_ready_because)
         return self._ready
 
     async def start(self) -> None:
         """Returns once the model is loaded and warm."""
-        if self._trace_path:
+        if self._config.trace:
             try:
-                self.metrics.trace.write(self._trace_path)  # now, so that a bad path does not lose a long run
+                self.metrics.trace.write(
+                    self._config.trace
+                )  # now, so that a bad path does not lose a long run
             except OSError as error:
                 raise LoadError(f"the trace cannot be written ({error}); name another file") from None
         self._loop = asyncio.get_running_loop()
@@ -89,18 +85,14 @@ class Frontend:
             loaded = await loading
         finally:
             self._loading = None  # its result would keep the model alive after `close`
-        builder = PromptBuilder(loaded.model, loaded.limits.max_model_len, self._config)
-        sizes = loaded.model.decoder.vocab_size, loaded.limits.max_model_len
-        self._drafters = await asyncio.to_thread(
-            DrafterFactory, loaded.model.tokenizer.backend_tokenizer, *sizes
-        )
+        intake = await asyncio.to_thread(Intake, loaded, self._config)
         # Compiles the chat template. Its complaints are for a real request to hear.
         with suppress(InvalidRequest):
             await self._admission.run(
-                (0, 0), partial(builder.build, Chat([Message("user", ["."])]), Options())
+                (0, 0), partial(intake.prepare, 0, Chat([Message("user", ["."])]), Options())
             )
         if not self.stopped.is_set():
-            self._ready = loaded, builder
+            self._ready = loaded, intake
             self._heartbeat(self._loop.time())
 
     async def close(self) -> None:
@@ -109,33 +101,23 @@ class Frontend:
         while self._worker.is_alive() and not self._worker.is_stalled:
             await asyncio.to_thread(self._worker.join, HEARTBEAT_SECONDS)
         gc.collect()  # the graphs and their runner refer to each other
-        if self._trace_path and self.metrics.trace.spans:
-            await asyncio.to_thread(self.metrics.trace.write, self._trace_path)
+        if self._config.trace and self.metrics.trace.spans:
+            await asyncio.to_thread(self.metrics.trace.write, self._config.trace)
 
     def parse_options(self, values: Mapping[str, Any]) -> Options:
-        model = self.require_ready()[0].model
-        # Document models write their markup as special tokens, and clients expect it without asking.
-        options = parse_options(
-            values, {**model.sampling_defaults, "skip_special_tokens": model.tower is None}, self._config
-        )
-        for name, tokens in (("logit_bias", options.logit_bias), ("stop_token_ids", options.stop_token_ids)):
-            if max(tokens, default=0) >= model.decoder.vocab_size:
-                raise InvalidRequest(
-                    f"{name} has a token outside the vocabulary of {model.decoder.vocab_size}", name
-                )
-        return options
+        return self.require_ready()[1].parse_options(values)
 
     def check_images(self, parts: list[ImagePart]) -> None:
-        self.require_ready()[1].check_images(parts)
+        self.require_ready()[1].prompts.check_images(parts)
 
     async def tokenize(self, source: Source, options: Options) -> list[int]:
-        build = partial(self.require_ready()[1].build, source, options)
+        build = partial(self.require_ready()[1].prompts.build, source, options)
         return (await self._admission.run((options.priority, next(self._request_ids)), build)).tokens
 
     async def detokenize(self, tokens: list[int]) -> str:
         if tokens:
             await self.tokenize(tokens, Options())  # checks them
-        return str(self.require_ready()[0].model.tokenizer.backend_tokenizer.decode(tokens, False))
+        return str(self.require_ready()[1].tokenizer.decode(tokens, False))
 
     async def reply(self, source: Source, options: Options) -> Reply:
         async with aclosing(self.generate(source, options, streamed=False)) as stream:
@@ -182,45 +164,22 @@ class Frontend:
             self.metrics.requests.labels(outcome).inc()
 
     async def _submit(self, request_id: int, source: Source, options: Options, inbox: Inbox) -> ReplyWriter:
-        loaded, builder = self.require_ready()
+        build = partial(self._build, self.require_ready()[1], request_id, source, options)
         with self.metrics.preparing.track_inprogress():
-            prompt, drafter = await self._admission.run(
-                (options.priority, request_id), partial(self._build, builder, source, options)
-            )
+            job, writer = await self._admission.run((options.priority, request_id), build)
         self.require_ready()
-        room = loaded.limits.max_model_len - len(prompt.tokens)
-        sequence = Sequence(
-            id=request_id,
-            tokens=list(prompt.tokens),
-            max_new_tokens=min(options.max_tokens or room, room),
-            priority=options.priority,
-            min_new_tokens=options.min_tokens,
-            stop_ids=frozenset(options.stop_token_ids).union(
-                () if options.ignore_eos else loaded.model.eos_ids
-            ),
-            ngram_ban=NgramBan(options.no_repeat_ngram_size) if options.no_repeat_ngram_size else None,
-            drafter=drafter,
-            awaits_images=bool(prompt.images),
-        )
-        inbox.pixel_bytes = sum(tile.patches.nbytes for image in prompt.images for tile in image.tiles)
+        inbox.pixel_bytes = sum(tile.patches.nbytes for image in job.prompt.images for tile in image.tiles)
         self._admission.hold(inbox.pixel_bytes)
         self._inboxes[request_id] = inbox
-        self._worker.submit(Job(sequence, prompt, options))
-        self.metrics.prompt_tokens.inc(len(prompt.tokens))
-        context = prompt.tokens[-4:] if isinstance(source, str | list) else []
-        return ReplyWriter(
-            loaded.model.tokenizer.backend_tokenizer,
-            options,
-            len(prompt.tokens),
-            context,
-            self._config.loop_guard,
-        )
+        self.metrics.prompt_tokens.inc(len(job.prompt.tokens))
+        self._worker.submit(job)
+        return writer
 
-    def _build(self, builder: PromptBuilder, source: Source, options: Options) -> tuple[Prompt, Drafter]:
+    def _build(
+        self, intake: Intake, request_id: int, source: Source, options: Options
+    ) -> tuple[Job, ReplyWriter]:
         with self.metrics.stage.labels("preprocess").time(), self.metrics.trace.in_pool("preprocess"):
-            prompt = builder.build(source, options)
-            name_tiles(prompt.images, options.cache_salt)
-            return prompt, self._drafters.create(prompt, options)
+            return intake.prepare(request_id, source, options)
 
     def _release(self, request_id: int) -> None:
         if inbox := self._inboxes.pop(request_id, None):

@@ -4,13 +4,14 @@ import json
 import socket
 import threading
 import time
+from http.client import HTTPResponse
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import httpx
 import pytest
 
 from tests.samples import data_url, image_bytes, noise_image, wire_user
-from tests.servers import serving, wait_until
+from tests.servers import serving
 
 IMAGE = noise_image(40, 20)
 KEY = "sésame-0123"
@@ -178,15 +179,18 @@ def test_each_limit_names_its_flag(http, flag, within, beyond):
 def test_unfinished_uploads_fill_the_queue_until_they_time_out(http, flag, count, size):
     headers = f"Host: test\r\nAuthorization: Bearer {KEY}\r\nContent-Length: {size + 1}"
     head = f"POST /v1/completions HTTP/1.1\r\n{headers}\r\n\r\n"
-    uploads = [socket.create_connection(("127.0.0.1", http.base_url.port), timeout=30) for _ in range(count)]
+    uploads = [
+        socket.create_connection(("127.0.0.1", http.base_url.port), timeout=30) for _ in range(count + 1)
+    ]
     for upload in uploads:
         upload.sendall(head.encode() + b" " * size)
-    responses = []
-    wait_until(lambda: responses.append(chat(http, user="x" * 200_000)) or responses[-1].status_code == 429)
-    assert responses[-1].json()["error"]["message"].endswith(flag) and "retry-after" in responses[-1].headers
+    outcomes = set()
     for upload in uploads:
-        with upload, upload.makefile("rb") as answer:
-            assert b"408" in answer.readline() and b"--upload-seconds" in answer.read()
+        with upload, HTTPResponse(upload) as answer:
+            answer.begin()
+            advice = json.load(answer)["error"]["message"].split()[-1]
+            outcomes.add((answer.status, advice, answer.getheader("Retry-After")))
+    assert outcomes == {(408, "--upload-seconds", None), (429, flag, "5")}
     assert chat(http, user="x" * 200_000).status_code == 200
 
 

@@ -53,7 +53,15 @@ async def serve(model: str, engine_config: EngineConfig, config: ServerConfig) -
     listener = listen(config)
     allow_many_connections()
     frontend = Frontend(model, engine_config)
-    server = uvicorn.Server(
+
+    class Server(uvicorn.Server):
+        async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+            await super().shutdown(sockets)
+            # Here, because uvicorn next raises the signal again, and the trace would never be written.
+            engine.cancel()
+            await frontend.close()
+
+    server = Server(
         uvicorn.Config(
             create_app(frontend, model, config),
             http="httptools",
@@ -90,7 +98,7 @@ async def serve(model: str, engine_config: EngineConfig, config: ServerConfig) -
     engine, deadline = asyncio.create_task(run_engine()), asyncio.create_task(end_drain())
     try:
         await server.serve([listener])
-        if engine.done():
+        if engine.done() and not engine.cancelled():
             engine.result()
     finally:
         engine.cancel()

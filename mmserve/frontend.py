@@ -85,6 +85,8 @@ class Frontend:
             loaded = await loading
         finally:
             self._loading = None  # its result would keep the model alive after `close`
+        if loaded.is_asynchronous:
+            self._admission.spare_a_thread()  # the card idles whenever the device thread waits for a core
         intake = await asyncio.to_thread(Intake, loaded, self._config)
         # Compiles the chat template. Its complaints are for a real request to hear.
         with suppress(InvalidRequest):

@@ -65,10 +65,12 @@ class CudaBackend(Accelerator):
         block_size=256,  # FlashAttention's pages are multiples of this
         max_num_seqs=64,
         max_prefill_tokens=8192,
-        prefill_seconds=0.06,
+        prefill_seconds=0.15,
         decode_share=0.1,
-        slices=SliceLimits(batch_patches=16384, seconds=0.002, units=8),
+        slices=SliceLimits(batch_patches=16384, seconds=0.003, units=8),
         is_asynchronous=True,
+        gather_seconds=0.002,
+        delivery_seconds=0.01,
     )
     ladders: ClassVar[Mapping[str, tuple[str, ...]]] = {
         "vision attention": ("portable",),

@@ -37,6 +37,11 @@ class Tuning:
     decode_share: float
     slices: SliceLimits
     is_asynchronous: bool  # launches return before the work is done
+    # How long small images may wait for company, for each running stream. An eager pass costs the host the
+    # same however little it holds, so under load a short wait is repaid.
+    gather_seconds: float = 0.0
+    # How long tokens in mid-reply may wait for later ones. Each delivery takes the GIL from the device thread.
+    delivery_seconds: float = 0.0
     draft_widths: tuple[int, ...] = (4, 8)  # each is a graph for every row bucket that may draft
 
 

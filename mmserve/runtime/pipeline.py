@@ -6,14 +6,16 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
+from mmserve.backends.portable import Tuning
 from mmserve.metrics import Metrics
-from mmserve.runtime.job import Job, Progress
+from mmserve.runtime.job import Job, Progress, RawLogprobs
 from mmserve.runtime.runner import Runner
 from mmserve.runtime.sampler import NOT_A_NUMBER
 from mmserve.runtime.timeline import Timeline
 from mmserve.scheduling.blocks import SCRATCH_BLOCK
 from mmserve.scheduling.plan import Plan
 from mmserve.scheduling.scheduler import Scheduler, Selection
+from mmserve.scheduling.sequence import Sequence
 from mmserve.trace import DECODE, HOST, VISION
 from mmserve.vision.encoder import Encoder
 from mmserve.vision.kernels import Event
@@ -27,6 +29,14 @@ class Step:
     done: Event
 
 
+@dataclass
+class Result:
+    is_decode: bool
+    seconds: float
+    committed: list[tuple[int, Sequence, list[int]]]  # (entry, sequence, new tokens)
+    logprobs: dict[int, list[RawLogprobs]]  # by entry
+
+
 class Pipeline:
     def __init__(
         self,
@@ -34,16 +44,19 @@ class Pipeline:
         runner: Runner,
         encoder: Encoder | None,
         overlap: bool,
+        tuning: Tuning,
         metrics: Metrics,
         timeline: Timeline,
         deliver: Callable[[list[Progress]], None],
     ) -> None:
         self._scheduler, self._runner, self._encoder = scheduler, runner, encoder
         self._overlap, self._metrics, self._deliver = overlap, metrics, deliver
-        self._timeline = timeline
+        self._timeline, self._tuning = timeline, tuning
         self._jobs: dict[int, Job] = {}
         self._step: Step | None = None
+        self._result: Result | None = None
         self._outbox: list[Progress] = []
+        self._delivery_due = 0.0
         self._stage_seconds = {
             stage: metrics.stage.labels(stage) for stage in ("encode", "prefill", "decode")
         }
@@ -71,6 +84,14 @@ class Pipeline:
     def turn(self) -> None:
         self._take_in()
         selection = self._scheduler.select()
+        running = self._step
+        if (
+            running
+            and selection
+            and running.plan.is_decode
+            and running.selection.sequences == selection.sequences
+        ):
+            self._runner.anticipate(running.plan)
         # With overlap, the device is idle from the end of this wait to the launch: keep that stretch short.
         self._finish_step()
         if selection and (plan := self._scheduler.plan(selection)):
@@ -81,7 +102,7 @@ class Pipeline:
             if not self._overlap:
                 self._finish_step()
         self._report()
-        self._encode(may_wait=selection is None)
+        self._encode(selection)
 
     def drain(self) -> None:
         """Wait for both streams, which still use buffers that are about to be freed."""
@@ -111,43 +132,41 @@ class Pipeline:
                 job.prompt.images = []
 
     def _finish_step(self) -> None:
+        """Only what the next launch depends on; `_report` does the rest."""
         step, self._step = self._step, None
         if step is None:
             return
         waiting_since = time.perf_counter()
         step.done.synchronize()
-        self._timeline.trace.add(HOST, "wait", waiting_since)
-        seconds = time.perf_counter() - step.started
+        ended = time.perf_counter()
+        plan, sampler, seconds = step.plan, self._runner.sampler, ended - step.started
+        self._timeline.trace.add(HOST, "wait", waiting_since, ended)
         self._note_device_state()
-        plan, sampler = step.plan, self._runner.sampler
         chosen = sampler.read_tokens(plan)
-        if chosen.min() == NOT_A_NUMBER:
-            for entry in (chosen.min(axis=1) == NOT_A_NUMBER).nonzero()[0]:
-                self._runner.cache.clear([SCRATCH_BLOCK, *plan.blocks[entry]])
-                self._fail(
-                    step.selection.sequences[entry].id,
-                    "the model's logits are NaN or infinite; try another dtype",
-                )
-        num_tokens = 0
-        for entry, sequence, tokens in self._scheduler.commit(step.selection, plan, chosen.tolist(), seconds):
-            logprobs, num_tokens = None, num_tokens + len(tokens)
-            if (options := self._jobs[sequence.id].options).logprobs:
-                logprobs = sampler.read_logprobs(entry * plan.width, len(tokens), options.top_logprobs)
-            predicted = sequence.num_accepted, sequence.num_rejected
-            self._outbox.append(
-                Progress(sequence.id, tokens, logprobs, sequence.finish_reason, None, predicted)
-            )
-            if sequence.finish_reason:
-                del self._jobs[sequence.id]
-        if plan.is_decode:
-            self._decode_tokens.inc(num_tokens)
-        self._stage_seconds["decode" if plan.is_decode else "prefill"].observe(seconds)
+        if min(map(min, chosen)) == NOT_A_NUMBER:
+            self._fail_unsound(step, chosen)
+        committed = self._scheduler.commit(step.selection, plan, chosen, seconds)
+        logprobs = {}
+        if not sampler.scoring_rows.isdisjoint(plan.rows):
+            for entry, sequence, tokens in committed:
+                if (options := self._jobs[sequence.id].options).logprobs:
+                    logprobs[entry] = sampler.read_logprobs(
+                        entry * plan.width, len(tokens), options.top_logprobs
+                    )
+        self._result = Result(plan.is_decode, seconds, committed, logprobs)
 
-    def _encode(self, may_wait: bool) -> None:
+    def _fail_unsound(self, step: Step, chosen: list[list[int]]) -> None:
+        for sequence, blocks, tokens in zip(step.selection.sequences, step.plan.blocks, chosen, strict=True):
+            if NOT_A_NUMBER in tokens:
+                self._runner.cache.clear([SCRATCH_BLOCK, *blocks])
+                self._fail(sequence.id, "the model's logits are NaN or infinite; try another dtype")
+
+    def _encode(self, selection: Selection | None) -> None:
         encoder = self._encoder
         if not (encoder and encoder.has_work):
             return
-        if encoder.can_launch() and self._scheduler.may_encode():
+        patience = self._tuning.gather_seconds * len(selection.sequences) if selection else 0.0
+        if encoder.can_launch() and not encoder.is_gathering(patience) and self._scheduler.may_encode():
             started = time.perf_counter()
             self._metrics.busy.set(True)
             with self._timeline.launching(VISION, "encode"):
@@ -157,7 +176,7 @@ class Pipeline:
             seconds = time.perf_counter() - started
             self._scheduler.encoded(seconds)
             self._stage_seconds["encode"].observe(seconds)
-        elif may_wait:
+        elif selection is None:
             encoder.wait()
         self._note_device_state()
 
@@ -168,11 +187,30 @@ class Pipeline:
         if request_id in self._jobs:
             self.abort(request_id)
             self._outbox.append(Progress(request_id, [], error=reason))
+            self._delivery_due = 0.0
 
     def _report(self) -> None:
-        if self._outbox:
+        result, self._result = self._result, None
+        if result:
+            for entry, sequence, tokens in result.committed:
+                logprobs, predicted = (
+                    result.logprobs.get(entry),
+                    (sequence.num_accepted, sequence.num_rejected),
+                )
+                self._outbox.append(
+                    Progress(sequence.id, tokens, logprobs, sequence.finish_reason, None, predicted)
+                )
+                if sequence.finish_reason:
+                    del self._jobs[sequence.id]
+                if sequence.finish_reason or not result.is_decode:
+                    self._delivery_due = 0.0
+            if result.is_decode:
+                self._decode_tokens.inc(sum(len(tokens) for _, _, tokens in result.committed))
+            self._stage_seconds["decode" if result.is_decode else "prefill"].observe(result.seconds)
+        now, decodes_on = time.perf_counter(), self._step and self._step.plan.is_decode
+        if self._outbox and (now >= self._delivery_due or not decodes_on):
             self._deliver(self._outbox)
-            self._outbox = []
+            self._outbox, self._delivery_due = [], now + self._tuning.delivery_seconds
         if preemptions := self._scheduler.num_preemptions:
             self._metrics.preemptions.inc(preemptions)
             self._scheduler.num_preemptions = 0

@@ -61,6 +61,8 @@ class Runner:
         )
         self._table_lengths = [0] * limits.max_rows
         self._position_offsets = np.zeros(limits.max_rows + 1, np.int64)
+        # (rows, starts, width) of a decode step that is staged but for its tokens.
+        self._anticipated: tuple[tuple[list[int], list[int], int], Program] | None = None
         self._adjusts = True  # a graph records the penalties; an eager step skips them when no row has any
 
     def draft_widths(self, num_rows: int) -> list[int]:
@@ -80,22 +82,26 @@ class Runner:
         return self._backend.uses_graphs
 
     def open_row(self, row: int, job: Job) -> None:
-        self._jobs[row] = job
+        self._jobs[row], self._anticipated = job, None
         self._block_tables[row], self._table_lengths[row] = SCRATCH_BLOCK, 0
         self._position_offsets[row] = job.prompt.position_offset
         self.sampler.open_row(row, job)
 
+    def anticipate(self, running: Plan) -> None:
+        """Stage, under a running decode step, the likeliest next one: the same rows, one token further on."""
+        self._update_tables(running)
+        starts = [start + 1 for start in running.starts]
+        self._anticipated = (running.rows, starts, 1), self._stage_rows(running.rows, starts, 1)
+
     def launch(self, plan: Plan, eagerly: bool = False) -> Event:
         """The sampler holds the results once the event has fired."""
-        for row, blocks in zip(plan.rows, plan.blocks, strict=True):
-            if len(blocks) != self._table_lengths[row]:
-                self._block_tables[row, : len(blocks)] = blocks
-                self._table_lengths[row] = len(blocks)
-        program, rows, indices = self._stage_decode(plan) if plan.is_decode else self._stage_prefill(plan)
+        self._update_tables(plan)
+        program = self._stage_decode(plan) if plan.is_decode else self._stage_prefill(plan)
+        self._anticipated = None
         if eagerly:
             program = self._program(program.staging, program.batch, [], run_eagerly)
         sampler, lengths = self.sampler, program.batch.kv_lengths
-        extra_bans = sampler.stage(program.staging, plan, rows, indices)
+        extra_bans = sampler.stage_tokens(program.staging, plan)
         self._adjusts = not sampler.adjusting_rows.isdisjoint(plan.rows)
         program.staging.upload()
         program.forward(lengths)
@@ -107,6 +113,12 @@ class Runner:
             program.score(lengths)
         sampler.download(with_logprobs)
         return self._backend.record_event()
+
+    def _update_tables(self, plan: Plan) -> None:
+        for row, blocks in zip(plan.rows, plan.blocks, strict=True):
+            if len(blocks) != self._table_lengths[row]:
+                self._block_tables[row, : len(blocks)] = blocks
+                self._table_lengths[row], self._anticipated = len(blocks), None
 
     def _fields(self, num_rows: int, width: int, num_tokens: int, num_image_tokens: int = 0) -> Fields:
         return {
@@ -132,21 +144,30 @@ class Runner:
         staging.host["indices"][:] = indices
         staging.host["block_table"][:] = self._block_tables[rows]
 
-    def _stage_decode(self, plan: Plan) -> tuple[Program, NDArray[np.int64], NDArray[np.int64]]:
-        count, width = len(plan.rows), plan.width
-        bucket = self._buckets[bisect_left(self._buckets, count)]
-        program = self._programs[bucket, width]
-        host = program.staging.host
-        rows = np.array(plan.rows + [self._limits.max_rows] * (bucket - count))
-        indices = np.array(plan.starts + [0] * (bucket - count))[:, None] + np.arange(width)  # [B, W]
-        self._stage_places(program.staging, rows, width, indices.ravel())
-        host["positions"][:] = (indices + self._position_offsets[rows, None]).ravel()
-        tokens = plan.tokens if width == 1 else [row + [0] * (width - len(row)) for row in plan.tokens]
-        host["tokens"][:] = [*chain.from_iterable(tokens), *[0] * ((bucket - count) * width)]
-        program.batch.kv_lengths = (indices[:, -1] + 1).tolist()
-        return program, rows, indices
+    def _stage_decode(self, plan: Plan) -> Program:
+        shape = plan.rows, plan.starts, (width := plan.width)
+        if self._anticipated and self._anticipated[0] == shape:
+            program = self._anticipated[1]
+        else:
+            program = self._stage_rows(*shape)
+        rows = plan.tokens if width == 1 else [row + [0] * (width - len(row)) for row in plan.tokens]
+        program.staging.host["tokens"][: len(rows) * width] = list(chain.from_iterable(rows))
+        return program
 
-    def _stage_prefill(self, plan: Plan) -> tuple[Program, NDArray[np.int64], NDArray[np.int64]]:
+    def _stage_rows(self, live_rows: list[int], starts: list[int], width: int) -> Program:
+        """All of a decode step but its tokens."""
+        bucket = self._buckets[bisect_left(self._buckets, len(live_rows))]
+        program, padding = self._programs[bucket, width], bucket - len(live_rows)
+        rows = np.array(live_rows + [self._limits.max_rows] * padding)
+        indices = np.array(starts + [0] * padding)[:, None] + np.arange(width)  # [B, W]
+        self._stage_places(program.staging, rows, width, indices.ravel())
+        program.staging.host["positions"][:] = (indices + self._position_offsets[rows, None]).ravel()
+        program.staging.host["tokens"][:] = 0
+        program.batch.kv_lengths = (indices[:, -1] + 1).tolist()
+        self.sampler.stage_rows(program.staging, rows, indices)
+        return program
+
+    def _stage_prefill(self, plan: Plan) -> Program:
         rows, lengths = np.array(plan.rows), [len(chunk) for chunk in plan.tokens]
         spans = [(start, start + length) for start, length in zip(plan.starts, lengths, strict=True)]
         jobs = [self._jobs[row] for row in plan.rows]
@@ -165,16 +186,16 @@ class Runner:
         staging.host["image_places"][:] = np.concatenate(image_places)
         staging.host["last_places"][:] = np.cumsum(lengths) - 1
         batch = self._batch(staging, lengths, [end for _, end in spans], is_decode=False)
-        program = self._program(staging, batch, embeddings, run_eagerly)
-        return program, rows, np.array(batch.kv_lengths)[:, None] - 1
+        self.sampler.stage_rows(staging, rows, np.array(batch.kv_lengths)[:, None] - 1)
+        return self._program(staging, batch, embeddings, run_eagerly)
 
     def _capture(self, num_rows: int, width: int) -> Program:
         staging = Staging(self._arena, self._fields(num_rows, width, num_rows * width))
         # Capturing runs the step, so it is staged as all padding, at the greatest length.
         rows, indices = np.full(num_rows, self._limits.max_rows), np.tile(np.arange(width), (num_rows, 1))
-        self._arena.host.zero_()
+        self._arena.draft.zero_()
         self._stage_places(staging, rows, width, indices.ravel())
-        self.sampler.stage(staging, Plan(is_decode=True), rows, indices)
+        self.sampler.stage_rows(staging, rows, indices)
         staging.upload()
         self._backend.record_event().synchronize()
         longest = self._limits.max_blocks_per_row * self._limits.block_size

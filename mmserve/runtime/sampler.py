@@ -71,6 +71,7 @@ class Sampler:
         self._tokens = zeros(max_places, dtype=torch.int64)
         self._logprobs = zeros(max_places, 1 + 2 * self._num_top)  # chosen, top ids, top values
         self._host_tokens = backend.host_buffer(self._tokens.shape, torch.int64)
+        self._token_array = self._host_tokens.numpy()  # once: every call into torch gives up the GIL
         self._host_logprobs = backend.host_buffer(self._logprobs.shape, torch.float32)
 
     def open_row(self, row: int, job: Job) -> None:
@@ -109,19 +110,23 @@ class Sampler:
             "bans": ((32 + 4 * num_rows * width,), torch.int64),  # flat indices into the scores
         }
 
-    def stage(
-        self, staging: Staging, plan: Plan, rows: NDArray[np.int64], indices: NDArray[np.int64]
-    ) -> list[int]:
-        """rows: [B], padded; indices: [B, W], of each place's input token. Returns the bans that do not fit."""
-        host, vocab_size = staging.host, self._vocab_size
+    def stage_rows(self, staging: Staging, rows: NDArray[np.int64], indices: NDArray[np.int64]) -> None:
+        """What does not depend on the tokens. rows: [B], padded; indices: [B, W], of each place's input."""
+        host = staging.host
         host["rows"][:] = rows
         host["settings"][:, :, 0, 0] = self._settings[rows].T
-        if not self.sampling_rows.isdisjoint(plan.rows):
+        if not self.sampling_rows.isdisjoint(rows.tolist()):
             host["uniforms"][:, :, 0] = uniforms(self._seeds[rows, None], indices)
         host["uncounted"][:] = self._counts.numel() - 1
-        host["uncounted"][: len(plan.uncounted)] = [row * vocab_size + token for row, token in plan.uncounted]
-        bans, room = [place * vocab_size + token for place, token in plan.bans], len(host["bans"])
         host["bans"][:] = self._scores.numel() - 1
+
+    def stage_tokens(self, staging: Staging, plan: Plan) -> list[int]:
+        """The rest, once after `stage_rows`. Returns the bans that do not fit."""
+        host, vocab_size = staging.host, self._vocab_size
+        host["uncounted"][: len(plan.uncounted)] = [row * vocab_size + token for row, token in plan.uncounted]
+        if not plan.bans:
+            return []
+        bans, room = [place * vocab_size + token for place, token in plan.bans], len(host["bans"])
         host["bans"][: len(bans)] = bans[:room]
         return bans[room:]
 
@@ -195,9 +200,12 @@ class Sampler:
         if with_logprobs:
             self._host_logprobs.copy_(self._logprobs, non_blocking=True)
 
-    def read_tokens(self, plan: Plan) -> NDArray[np.int64]:
+    def read_tokens(self, plan: Plan) -> list[list[int]]:
         """[entry, place]. Like `read_logprobs`, valid from the end of a step to the next launch."""
-        return self._host_tokens.numpy()[: len(plan.rows) * plan.width].reshape(-1, plan.width)
+        tokens: list[list[int]] = (
+            self._token_array[: len(plan.rows) * plan.width].reshape(-1, plan.width).tolist()
+        )
+        return tokens
 
     def read_logprobs(self, first_place: int, count: int, num_top: int) -> list[RawLogprobs]:
         ids, values = 1, 1 + self._num_top

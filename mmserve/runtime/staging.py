@@ -19,11 +19,12 @@ def padded_bytes(shape: tuple[int, ...], dtype: torch.dtype) -> int:
 
 
 class Arena:
-    """One is enough: a step is filled in only after the one before it has finished."""
+    """Fields are written to `draft` at any time. `pinned` is filled from it only between steps."""
 
     def __init__(self, largest: Fields, backend: Backend) -> None:
         size = sum(padded_bytes(*field) for field in largest.values())
-        self.host = backend.host_buffer((size,), torch.uint8)
+        self.draft = torch.zeros(size, dtype=torch.uint8)
+        self.pinned = backend.host_buffer((size,), torch.uint8)
         self.device = torch.zeros(size, dtype=torch.uint8, device=backend.device)
 
 
@@ -36,10 +37,12 @@ class Staging:
         start = 0
         for name, (shape, dtype) in fields.items():
             span = slice(start, start + math.prod(shape) * dtype.itemsize)
-            self.host[name] = arena.host[span].view(dtype).view(shape).numpy()
+            self.host[name] = arena.draft[span].view(dtype).view(shape).numpy()
             self.device[name] = arena.device[span].view(dtype).view(shape)
             start += padded_bytes(shape, dtype)
-        self._source, self._target = arena.host[:start], arena.device[:start]
+        self._source, self._target = arena.pinned[:start], arena.device[:start]
+        self._draft_bytes, self._source_bytes = arena.draft[:start].numpy().data, self._source.numpy().data
 
     def upload(self) -> None:
+        self._source_bytes[:] = self._draft_bytes
         self._target.copy_(self._source, non_blocking=True)

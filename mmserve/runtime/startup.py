@@ -35,10 +35,10 @@ MAX_REPLAY_ERROR = 0.2  # in a log-probability
 class Loaded:
     model: Model
     limits: Limits
+    is_asynchronous: bool
     # For `mmserve doctor`.
     facts: dict[str, str]
     findings: list[Finding]
-    is_asynchronous: bool
 
 
 def shapes_of(model: Model) -> ModelShapes:
@@ -116,5 +116,5 @@ def build_pipeline(
     metrics.reserved.set_function(backend.reserved_bytes)
     timeline = Timeline(backend, metrics.trace)
     facts = {"back end": backend.name, "dtype": str(backend.dtype), "sizes": summary, **backend.describe()}
-    pipeline = Pipeline(scheduler, runner, encoder, overlap, metrics, timeline, deliver)
-    return pipeline, Loaded(model, limits, facts, findings, tuning.is_asynchronous)
+    pipeline = Pipeline(scheduler, runner, encoder, overlap, tuning, metrics, timeline, deliver)
+    return pipeline, Loaded(model, limits, tuning.is_asynchronous, facts, findings)

@@ -28,6 +28,7 @@ class Job:
     missing: dict[Hashable, Tile] = field(default_factory=dict)
     features: dict[Hashable, Tensor] = field(default_factory=dict)
     goes_alone: bool = False  # after a shared batch has failed, to find whose fault it was
+    added: float = field(default_factory=time.perf_counter)
 
 
 class Encoder:
@@ -68,6 +69,13 @@ class Encoder:
 
     def can_launch(self) -> bool:
         return bool(self._jobs) and self.slices_in_flight() < MAX_SLICES_IN_FLIGHT
+
+    def is_gathering(self, patience: float) -> bool:
+        """Whether the next batch would be under half full, and nothing in it has waited `patience` seconds."""
+        if self._batch or time.perf_counter() - next(iter(self._jobs.values())).added >= patience:
+            return False
+        patches = sum(len(tile.patches) for job in self._jobs.values() for tile in job.missing.values())
+        return 2 * patches < self._limits.batch_patches
 
     def launch_slice(self) -> None:
         deadline = time.perf_counter() + self._limits.seconds

@@ -6,6 +6,7 @@ import logging
 import os
 import subprocess
 from collections import Counter
+from dataclasses import replace
 
 import pytest
 import torch
@@ -125,6 +126,27 @@ async def test_a_decode_step_is_four_calls_an_update_and_a_wait(npu_engine, npu_
     async with npu_engine(npu_vlm, drafts=False) as engine:
         _, short, long = [await calls(count) for count in (1, 2, 12)]  # the first tidies up after warm-up
     assert long - short == {"copy": 20, "replay": 10, "event": 10, "update": 10, "wait": 10}
+
+
+async def test_tokens_wait_for_company_but_not_the_first_or_last(npu_engine, npu_vlm, monkeypatch):
+    monkeypatch.setattr(NpuBackend, "tuning", replace(NpuBackend.tuning, delivery_seconds=3600))
+    async with npu_engine(npu_vlm) as engine:
+        stream = engine.stream(CONVERSATIONS[0], max_tokens=10, ignore_eos=True)
+        assert [len(delta.token_ids) async for delta in stream] == [1, 9]
+
+
+async def test_a_small_image_waits_only_while_streams_run(npu_engine, npu_vlm, monkeypatch):
+    monkeypatch.setattr(NpuBackend, "tuning", replace(NpuBackend.tuning, gather_seconds=3600))
+    one_tile = {"max_tokens": 1, "mm_processor_kwargs": {"do_image_splitting": False}}
+    async with npu_engine(npu_vlm, drafts=False, loop_guard=False) as engine:
+        stream = engine.stream(CONVERSATIONS[0], max_tokens=400, ignore_eos=True)
+        await anext(stream)
+        small = asyncio.create_task(engine.chat(CONVERSATIONS[1], **one_tile))
+        for _ in range(20):
+            await anext(stream)
+        assert not small.done()
+        await stream.aclose()
+        assert (await small).usage.completion_tokens == 1
 
 
 async def test_nothing_is_captured_or_reserved_after_ready(npu_engine, npu_vlm):

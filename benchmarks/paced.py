@@ -113,6 +113,8 @@ class Rig:
     def one_stream(self, body: Body, num_tokens: int, repeats: int = 5) -> dict[str, float]:
         requests = [encode(body | {"stream": True, "max_tokens": num_tokens}) for _ in range(repeats)]
         firsts, rests = zip(*(uvloop.run(send(self.server, request)) for request in requests), strict=True)
+        if self.server.metrics()["generation_tokens_total"] != repeats * num_tokens:
+            raise RuntimeError("a reply ended early")
         return {"tok/s": (num_tokens - 1) / median(rests), "first token ms": 1000 * median(firsts)}
 
     def load(self, bodies: list[Body], in_flight: int) -> dict[str, float]:
@@ -169,7 +171,7 @@ def pages(model: str, *flags: str, command: list[str] = MMSERVE, **options: Any)
 
 
 def crops(model: str, *flags: str) -> dict[str, float]:
-    bodies = crop_requests(2000)
+    bodies = crop_requests(1500)
     with paced(model, *flags) as rig:
         return rig.load(bodies, in_flight=100)
 
@@ -190,7 +192,8 @@ def cpu(model: str, *flags: str) -> dict[str, float]:
         (write_shapes(model, Path(folder)) / "config.json").write_text(json.dumps(config))
         # A word each token, and no drafts, so that every token is a step and an event of its own.
         body = {"prompt": [1000], "temperature": 0, "logit_bias": {"1000": 100}}
-        with serving(folder, "--device", "cpu", "--load-format", "dummy", "--no-drafts", *flags) as server:
+        flags = ("--device", "cpu", "--load-format", "dummy", "--no-drafts", "--no-loop-guard", *flags)
+        with serving(folder, *flags) as server:
             return Rig(server, Path(os.devnull)).one_stream(body, 2000)
 
 

@@ -82,6 +82,8 @@ class Event:
 
 
 class Card:
+    tensor_type = NpuTensor
+
     def __init__(self, total_bytes):
         self.total_bytes, self.streams, self.capturing = total_bytes, [], None
         self.device = torch.device("npu", 0)
@@ -91,7 +93,7 @@ class Card:
 
     def wrap(self, inner, memory=None):
         tensor = torch.Tensor._make_wrapper_subclass(
-            NpuTensor,
+            self.tensor_type,
             inner.shape,
             inner.stride(),
             inner.storage_offset(),

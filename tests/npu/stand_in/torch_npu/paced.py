@@ -5,8 +5,8 @@ The constants are assumptions about a 910B3, fixed before anything was measured 
 
 import math
 import mmap
+import select
 import struct
-import time
 from collections import deque
 from time import perf_counter
 
@@ -22,6 +22,11 @@ STEP_SECONDS = 1.4e-3  # of a decode step on the card, besides its reads
 BYTES_PER_SECOND = 1.6e12
 FLOPS = 150e12
 
+POLLED_SECONDS = 200e-6
+FREQUENT = {
+    *("add", "gelu", "layer_norm", "linear", "mul", "sigmoid", "zero_"),
+    *("chunk", "contiguous", "flatten", "split", "split_with_sizes", "squeeze", "unsqueeze", "view"),
+}
 ATTENTION = "npu_fused_infer_attention_score"
 # The card's busy seconds, and the host seconds by which the stand-in's own Python overran the constants.
 METER = struct.Struct("dd")
@@ -43,23 +48,27 @@ def count_flops(name, args, kwargs):
     return 0
 
 
+class PacedTensor(NpuTensor):
+    @classmethod
+    def __torch_function__(cls, func, types, args=(), kwargs=None):
+        return torch.npu.card.call(func, args, kwargs or {})
+
+
 def signature(values):
-    return tuple(
-        [
-            v.spec
-            if type(v) is NpuTensor
-            else signature(v)
-            if type(v) is list and v and type(v[0]) is not int
-            else tuple(v)
-            if type(v) is list
-            else v
-            for v in values
-        ]
-    )
+    parts = []
+    for value in values:
+        if type(value) is PacedTensor:
+            value = value.spec
+        elif type(value) is list:
+            value = tuple(value) if value and type(value[0]) is int else signature(value)
+        parts.append(value)
+    return tuple(parts)
 
 
 class PacedCard(Card):
     """Streams with work share the card equally. The host is the only source of work, so time is settled lazily."""
+
+    tensor_type = PacedTensor
 
     def __init__(self, rules, meter_path):
         super().__init__(total_bytes=60 * 2**30)
@@ -67,8 +76,8 @@ class PacedCard(Card):
         with open(meter_path, "r+b") as file:
             self._meter = mmap.mmap(file.fileno(), METER.size)
         self._settled_at, self._busy, self._overrun = perf_counter(), 0.0, 0.0
-        self._active, self._timed, self._credit = [], deque(), 0.0
-        self._plans, self._specs, self._layouts = {}, {}, []
+        self._active, self._timed = [], deque()
+        self._plans, self._specs, self._dispatched = {}, {}, []
         self._tokens = np.random.default_rng(0).integers(1000, 30000, 2**16)
         self._num_downloads = 0
 
@@ -84,8 +93,25 @@ class PacedCard(Card):
         return tensor
 
     def _spec_of(self, inner):
-        """A small number that stands for a layout, since hashing the layout at every call would cost too much."""
-        return self._specs.setdefault((inner.shape, inner.stride(), inner.dtype), len(self._specs))
+        """An object that stands for a layout, since hashing the layout at every call would cost too much."""
+        return self._specs.setdefault((inner.shape, inner.stride(), inner.dtype), object())
+
+    def call(self, func, args, kwargs):
+        """A round trip through torch's dispatcher to Python costs more than the price of an operator, so the
+        frequent calls take it once for each shape, and after that go straight to their plan."""
+        started, name, key = perf_counter(), func.__name__, None
+        if name == "copy_":
+            return self._copy(started, *args)
+        if not self.capturing and (name in FREQUENT or name.startswith("npu_")):
+            key = (func, signature(args), signature(kwargs.values()))
+            if plan := self._plans.get(key):
+                return self._follow(plan, started, args, kwargs)
+        self._dispatched.clear()
+        with torch._C.DisableTorchFunctionSubclass():
+            result = func(*args, **kwargs)
+        if key and len(self._dispatched) == 1:
+            self._plans[key] = self._dispatched[0]
+        return result
 
     def dispatch(self, func, args, kwargs):
         started = perf_counter()
@@ -94,12 +120,18 @@ class PacedCard(Card):
         key = (func, signature(args), signature(kwargs.values()))
         if (plan := self._plans.get(key)) is None:
             plan = self._plans[key] = self._plan(func, args, kwargs)
+        self._dispatched.append(plan)
+        if self.capturing and not plan[2]:
+            self.capturing.steps.append((func._opname, [inner_of(arg) for arg in args]))
+        return self._follow(plan, started, args, kwargs)
+
+    def _follow(self, plan, started, args, kwargs):
         outputs, container, is_view, seconds = plan
         results = []
         for output in outputs:
             if type(output) is tuple:
                 inner, shape, stride, dtype, spec, num_bytes = output
-                tensor = make_wrapper(NpuTensor, shape, stride, dtype=dtype, device=self.device)
+                tensor = make_wrapper(PacedTensor, shape, stride, dtype=dtype, device=self.device)
                 tensor.inner, tensor.spec = inner, spec
                 tensor.memory = args[0].memory if is_view else Memory(self, num_bytes)
                 results.append(tensor)
@@ -107,13 +139,9 @@ class PacedCard(Card):
                 results.append(
                     kwargs.get("out", args[0] if args else None) if output == "written" else output
                 )
-        if self.capturing and not is_view:
-            self.capturing.steps.append(
-                (func._opname, [inner_of(arg) for arg in args], kwargs.get("block_size"))
-            )
-        elif not is_view:
-            self._spend(started, OPERATOR_SECONDS)
+        if not (is_view or self.capturing):
             self._enqueue(seconds)
+            self._spend(started, OPERATOR_SECONDS)
         return container(results) if container else results[0]
 
     def _plan(self, func, args, kwargs):
@@ -147,7 +175,7 @@ class PacedCard(Card):
         return outputs, container, is_view, count_flops(name, args, kwargs) / FLOPS
 
     def _copy(self, started, target, source, non_blocking=False):
-        if type(target) is not NpuTensor and target.dtype == torch.int64:
+        if type(target) is not PacedTensor and target.dtype == torch.int64:
             # The only integers that come back are chosen tokens. These are text in any real vocabulary.
             self._num_downloads += 1
             first = self._num_downloads * 131 % (len(self._tokens) - target.numel())
@@ -204,7 +232,9 @@ class PacedCard(Card):
     def synchronize(self, event):
         while not self.query(event):
             work = event.position - event.stream.done
-            time.sleep(sum(min(work, stream.launched - stream.done) for stream in self._active))
+            seconds = sum(min(work, stream.launched - stream.done) for stream in self._active)
+            # A sleep ends late, which would lengthen the modelled time, so its last stretch is polled.
+            select.select([], [], [], max(0.0, seconds - POLLED_SECONDS))
         METER.pack_into(self._meter, 0, self._busy, self._overrun)
 
     def wait_event(self, stream, event):
@@ -221,10 +251,10 @@ class PacedCard(Card):
 
     def _cost(self, graph):
         """A decode step reads its weights and KV. A graph without attention (sampling) reads its inputs."""
-        attentions = [args for name, args, _ in graph.steps if name == ATTENTION]
+        attentions = [args for name, args in graph.steps if name == ATTENTION]
         graph.layers = len(attentions)
-        read = [args[1] for name, args, _ in graph.steps if name == "linear"]
-        graph.num_bytes = sum(x.nbytes for x in (read or tensors_in([args for _, args, _ in graph.steps])))
+        read = [args[1] for name, args in graph.steps if name == "linear"]
+        graph.num_bytes = sum(x.nbytes for x in (read or tensors_in([args for _, args in graph.steps])))
         graph.token_bytes = sum(2 * math.prod(args[1].shape[2:]) * args[1].itemsize for args in attentions)
 
     def update(self, graph, values):

@@ -16,6 +16,7 @@ class Admission:
         self._pool = ThreadPoolExecutor(num_threads, thread_name_prefix="mmserve-pool")
         self._idle_threads, self._free_bytes = num_threads, max_pixel_bytes
         self._queue: list[tuple[tuple[int, int], asyncio.Future[None]]] = []
+        self._closed_because: Exception | None = None
 
     async def run(self, rank: tuple[int, int], work: Callable[[], T]) -> T:
         loop = asyncio.get_running_loop()
@@ -28,6 +29,8 @@ class Admission:
             if not turn.cancelled():
                 self._end_turn()
             raise
+        if self._closed_because:  # between the grant of the turn and now
+            raise self._closed_because
         running: Future[T] = self._pool.submit(work)
         try:
             return await asyncio.wrap_future(running)
@@ -47,6 +50,7 @@ class Admission:
         self._grant_turns()
 
     def close(self, error: Exception) -> None:
+        self._closed_because = error
         for _, turn in self._queue:
             if not turn.done():
                 turn.set_exception(error)

@@ -70,7 +70,7 @@ class CudaBackend(Accelerator):
         slices=SliceLimits(batch_patches=16384, seconds=0.003, units=8),
         is_asynchronous=True,
         gather_seconds=0.002,
-        delivery_seconds=0.01,
+        delivery_seconds=0.02,
     )
     ladders: ClassVar[Mapping[str, tuple[str, ...]]] = {
         "vision attention": ("portable",),

@@ -106,8 +106,13 @@ async def large_pages(server):
     endless = {"prompt": "hi", "max_tokens": 30000, "ignore_eos": True, "stream": True}
     live = asyncio.create_task(call(server, "/v1/completions", endless, arrivals=arrivals))
     await asyncio.sleep(0.2)
+
+    async def send_pages():
+        return await asyncio.gather(*(call(server, "/v1/chat/completions", body) for body in bodies))
+
     started = time.perf_counter()
-    pages = asyncio.gather(*(call(server, "/v1/chat/completions", body) for body in bodies))
+    # On a loop of their own, or the time spent sending them would be charged to /health.
+    pages = asyncio.create_task(asyncio.to_thread(uvloop.run, send_pages()))
     while not pages.done():
         asked = time.perf_counter()
         await call(server, "/health")

@@ -218,7 +218,9 @@ def test_memory_grows_linearly_with_patches(benches, name):
     def peak_bytes(side):
         area = {"min_pixels": side**2, "max_pixels": side**2}
         prompt = Prompt([], [benches[name].model.tower.prepare(noise_image(side, side), area)])
-        with torch.profiler.profile(profile_memory=True) as profile:
+        with torch.profiler.profile(
+            activities=[torch.profiler.ProfilerActivity.CPU], profile_memory=True
+        ) as profile:
             benches[name].embeddings(prompt)
         changes = [event for event in profile.profiler.kineto_results.events() if event.name() == "[memory]"]
         return max(

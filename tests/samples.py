@@ -6,10 +6,18 @@ import random
 from pathlib import Path
 
 import numpy as np
-from PIL import Image
+from PIL import Image, ImageDraw, ImageFont
 
 REAL_MODEL = "ibm-granite/granite-docling-258M"
 SAMPLE_PDF = Path(__file__).parent.parent / "examples" / "sample.pdf"
+CODE_LINE = "total = price * 42"
+
+
+def code_tile():
+    """On a single tile the real model reads code reliably, and prose not."""
+    image = Image.new("RGB", (512, 512), "white")
+    ImageDraw.Draw(image).text((30, 220), CODE_LINE, "black", ImageFont.load_default(44))
+    return image
 
 
 def noise_image(width, height, seed=0):

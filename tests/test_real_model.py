@@ -10,7 +10,7 @@ from PIL import Image
 
 from mmserve.documents.pages import read_pages
 from mmserve.documents.prompts import DOCTAGS_PROMPT
-from tests.samples import REAL_MODEL, SAMPLE_PDF, data_url, wire_user
+from tests.samples import CODE_LINE, REAL_MODEL, SAMPLE_PDF, code_tile, data_url, wire_user
 from tests.servers import MMSERVE, serving
 
 
@@ -31,17 +31,17 @@ def test_parse_turns_a_pdf_into_markdown(tmp_path):
 
 
 async def test_the_openai_client_streams_one_tile(client):
-    image = next(read_pages(SAMPLE_PDF)).image.crop((100, 180, 1000, 480))
+    image = code_tile()
     stream = await client.chat.completions.create(
         model="mineru",
-        messages=[wire_user(data_url(image, "JPEG"), "<image>\nConvert code to text.")],
+        messages=[wire_user(data_url(image, "JPEG"), "<image>Convert code to text.")],
         temperature=0,
-        max_tokens=100,
+        max_tokens=40,
         stream=True,
         extra_body={"mm_processor_kwargs": {"do_image_splitting": False}},
     )
     text = "".join([chunk.choices[0].delta.content async for chunk in stream])
-    assert "looks at the picture of a page" in text
+    assert CODE_LINE in text
 
 
 async def assert_equals_reference(client, pages, name, **fields):

@@ -10,7 +10,6 @@ from dataclasses import replace
 
 import pytest
 import torch
-from PIL import Image, ImageDraw, ImageFont
 from safetensors.torch import load_file, save_file
 
 from mmserve import Engine, EngineError, LoadError
@@ -22,7 +21,7 @@ from tests.families import BUILDERS
 from tests.family_oracles import open_oracle
 from tests.npu.parity import assert_close, metric
 from tests.oracle import Oracle
-from tests.samples import REAL_MODEL, noise_image, random_text, user
+from tests.samples import CODE_LINE, REAL_MODEL, code_tile, noise_image, random_text, user
 from tests.servers import MMSERVE
 from tests.test_families import CONVERSATIONS as FAMILY_CONVERSATIONS
 from tests.test_parity import CONVERSATIONS
@@ -191,8 +190,7 @@ async def test_the_trace_has_its_lanes(npu_engine, npu_vlm, tmp_path, monkeypatc
 
 
 async def test_the_real_model_reads_a_tile(npu_engine, card):
-    image = Image.new("RGB", (512, 512), "white")
-    ImageDraw.Draw(image).text((30, 220), "total = price * 42", "black", ImageFont.load_default(44))
+    image = code_tile()
     card.total_bytes = 2**32
     settings = {"max_num_seqs": 1, "max_model_len": 128, "max_num_batched_tokens": 96, "dtype": "bfloat16"}
     async with npu_engine(REAL_MODEL, drafts=False, **settings) as engine:
@@ -204,7 +202,7 @@ async def test_the_real_model_reads_a_tile(npu_engine, card):
             include_stop_str_in_output=True,
             mm_processor_kwargs={"do_image_splitting": False},
         )
-    assert "total = price * 42" in reply.text
+    assert CODE_LINE in reply.text
 
 
 def test_defaults_are_set_and_the_users_settings_win(card):

@@ -69,14 +69,6 @@ def respell(arguments: list[str]) -> list[str]:
     return words
 
 
-def one_device(text: str) -> int:
-    if text != "1":
-        raise argparse.ArgumentTypeError(
-            "mmserve runs on one device; leave this out and start a server on each"
-        )
-    return 1
-
-
 def one_key(text: str) -> str:
     if "," in text:
         raise argparse.ArgumentTypeError("mmserve takes one key; give it with --api-key")
@@ -117,8 +109,6 @@ def add_aliases(command: argparse.ArgumentParser) -> None:
     add("--api-keys", dest="api_key", type=one_key)
     add("--limit-mm-per-prompt", dest="max_images", type=image_limit)
     add("--log-level", "--uvicorn-log-level", type=str.lower, choices=LOG_LEVELS)
-    add("--tensor-parallel-size", type=one_device)
-    add("--data-parallel-size", type=one_device)
     # Ignoring some values of these two would change the replies.
     checks: dict[str, Callable[[str], str]] = {
         "--chat-template": template_name,

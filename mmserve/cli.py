@@ -20,7 +20,7 @@ from mmserve.documents.settings import DEFAULT_MODEL, ParseConfig
 from mmserve.engine import local_model
 from mmserve.errors import DocumentError, EngineError, LoadError
 from mmserve.preflight import import_torch_npu
-from mmserve.server.settings import ServerConfig
+from mmserve.server.settings import ScaleConfig, ServerConfig
 
 FAILED = 1
 INCOMPLETE = 3  # argparse has taken 2
@@ -102,6 +102,7 @@ def build_parser() -> argparse.ArgumentParser:
     command = add_command("serve", run_serve, "run the OpenAI-compatible server")
     command.add_argument("model", metavar="MODEL", nargs="?", help="hub id or folder")
     add_flags(command, ServerConfig, "server")
+    add_flags(command, ScaleConfig, "several devices")
     add_flags(command, EngineConfig, "engine")
     aliases.add_aliases(command)
 

@@ -10,7 +10,7 @@ DTYPES = ("auto", "float32", "bfloat16", "float16")
 
 
 def setting(default: Any, description: str, **rules: Any) -> Any:
-    """A field that the CLI turns into a flag. Rules: `choices`, `above` and `below` (both exclusive)."""
+    """A field that the CLI turns into a flag. Rules: `choices`, `above`, `below` and `at_most`."""
     return field(default=default, metadata={"help": description, **rules})
 
 
@@ -25,6 +25,8 @@ def check_settings(config: Any) -> None:
             raise LoadError(f"{item.name} is {value}; it must be above {rules['above']}")
         if "below" in rules and not value < rules["below"]:
             raise LoadError(f"{item.name} is {value}; it must be below {rules['below']}")
+        if "at_most" in rules and not value <= rules["at_most"]:
+            raise LoadError(f"{item.name} is {value}; it must be at most {rules['at_most']}")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -37,6 +39,12 @@ class EngineConfig:
     )
     load_format: str = setting(
         "auto", "dummy makes the weights up, to time a config that has none", choices=("auto", "dummy")
+    )
+    tensor_parallel_size: int | None = setting(
+        None, "devices that share the model's weights, for one that fits on no single device", above=0
+    )
+    memory_share: float = setting(
+        1.0, "share of a card's memory to take, where engines share it", above=0, at_most=1
     )
     max_model_len: int | None = setting(None, "most tokens in a prompt and its reply", above=1)
     max_num_seqs: int | None = setting(None, "most requests decoded together", above=0)

@@ -23,3 +23,15 @@ class ServerConfig:
 
     def __post_init__(self) -> None:
         check_settings(self)
+
+
+@dataclass(frozen=True, kw_only=True)
+class ScaleConfig:
+    devices: str | None = setting(
+        None, "cards (on a CPU, cores) to use, such as 0,1,2,3; the two parallel sizes follow from them"
+    )
+    data_parallel_size: int | None = setting(None, "whole engines behind the one address", above=0)
+    ray_address: str | None = setting(None, "a Ray cluster to run the replicas on; default: a local one")
+
+    def __post_init__(self) -> None:
+        check_settings(self)

@@ -59,6 +59,20 @@ SHAPES: dict[str, dict[str, dict[str, Any]]] = {
             "patch_size": 14,
         },
     },
+    "qwen2.5-7b": {
+        "config.json": {
+            **QWEN2_05B,
+            "model_type": "qwen2",
+            "vocab_size": 152064,
+            "hidden_size": 3584,
+            "intermediate_size": 18944,
+            "num_hidden_layers": 28,
+            "num_attention_heads": 28,
+            "num_key_value_heads": 4,
+            "max_position_embeddings": 32768,
+            "tie_word_embeddings": False,
+        },
+    },
     "mineru2.5": {
         "config.json": {
             "model_type": "qwen2_vl",

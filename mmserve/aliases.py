@@ -20,6 +20,8 @@ RENAMED = {
     "--max-batch-size": "--max-num-seqs",
     "--max-running-requests": "--max-num-seqs",
     "--max-prefill-token-num": "--max-num-batched-tokens",
+    "--gpu-memory-utilization": "--memory-share",
+    "--mem-fraction-static": "--memory-share",
     "--eager-mode": "--no-graphs",
     "--enforce-eager": "--no-graphs",
     "--disable-cuda-graph": "--no-graphs",
@@ -31,13 +33,10 @@ RENAMED = {
     "--dp-size": "--data-parallel-size",
 }
 DTYPES = {"half": "float16", "float": "float32"}
-CACHE_IS_SIZED = "the KV cache is sized for you; --kv-cache-tokens sets it"
 # These take a value; the next ones do not.
 NEEDLESS = {
     "--backend": "there is one engine",
-    "--gpu-memory-utilization": CACHE_IS_SIZED,
-    "--cache-max-entry-count": CACHE_IS_SIZED,
-    "--mem-fraction-static": CACHE_IS_SIZED,
+    "--cache-max-entry-count": "the KV cache is sized for you; --kv-cache-tokens sets it",
     "--logits-processors": "MinerU's n-gram ban is built in",
     "--chat-template": "the checkpoint's own template is used",
 }

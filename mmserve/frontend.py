@@ -102,6 +102,7 @@ class Frontend:
         self._worker.stop()
         while self._worker.is_alive() and not self._worker.is_stalled:
             await asyncio.to_thread(self._worker.join, HEARTBEAT_SECONDS)
+        self._worker.dismiss_followers()
         gc.collect()  # the graphs and their runner refer to each other
         if self._config.trace and self.metrics.trace.spans:
             await asyncio.to_thread(self.metrics.trace.write, self._config.trace)
@@ -237,11 +238,14 @@ class Frontend:
             self._loading.set_result(loaded)
 
     def _die(self, error: BaseException) -> None:
+        is_lost_rank = isinstance(error, EngineError)
+        cause = str(error) if is_lost_rank else f"the engine's device thread died ({type(error).__name__})"
         if self._loading and not self._loading.done():
-            self._loading.set_exception(error if isinstance(error, Exception) else LoadError(repr(error)))
+            is_telling = isinstance(error, Exception) and not is_lost_rank
+            self._loading.set_exception(error if is_telling else LoadError(f"{cause}; see the log"))
         else:
-            logger.error("the device thread died", exc_info=error)
-        self._stop(f"the engine's device thread died ({type(error).__name__}); see the log, and restart it")
+            logger.error("%s", cause, exc_info=None if is_lost_rank else error)
+        self._stop(f"{cause}; see the log, and restart it")
 
     def _from_device_thread(self, callback: Callable[[], object]) -> None:
         with suppress(RuntimeError):  # the loop has closed, so nobody is listening

@@ -50,19 +50,18 @@ def test_lmdeploy(launch, caplog):
 @pytest.mark.parametrize("limit", ['\'{"image": 3, "video": 0}\'', "image=3"])
 def test_vllm_as_mineru_launches_it(launch, caplog, limit):
     given = launch(
-        "--model m --port 30000 --gpu-memory-utilization 0.5 --max_model_len=4096 --dtype half -tp 1 "
+        "--model m --port 30000 --gpu-memory-utilization 0.5 --max_model_len=4096 --dtype half -tp 2 "
         f"--logits-processors mineru_vl_utils:MinerULogitsProcessor --trust-remote-code --limit-mm-per-prompt {limit}"
     )
     expected = {"model": "m", "port": 30000, "max_model_len": 4096, "dtype": "float16", "max_images": 3}
+    expected |= {"memory_share": 0.5, "tensor_parallel_size": 2}
     assert {name: given[name] for name in expected} == expected
-    assert len(caplog.messages) == 3
+    assert len(caplog.messages) == 2
 
 
 @pytest.mark.parametrize(
     ("line", "remedy"),
     [
-        ("m --tp 2", "start a server on each"),
-        ("m --data-parallel-size 4", "start a server on each"),
         ("m --chat-template mine.jinja", "chat_template.jinja"),
         ("m --logits-processors mine:Processor", "only MinerU's"),
         ("m --api-keys a,b", "one key"),

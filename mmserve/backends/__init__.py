@@ -6,6 +6,7 @@ import torch
 
 from mmserve.backends.cpu import CpuBackend
 from mmserve.backends.cuda import CudaBackend
+from mmserve.backends.group import Group
 from mmserve.backends.npu import NpuBackend, npu_is_present
 from mmserve.backends.portable import Backend
 from mmserve.config import EngineConfig
@@ -14,7 +15,7 @@ from mmserve.errors import LoadError
 DEVICE = re.compile(r"auto|cpu|portable|(?P<kind>npu|ascend|cuda)(:(?P<index>\d{1,2}))?")
 
 
-def create_backend(config: EngineConfig) -> Backend:
+def create_backend(config: EngineConfig, rank: int = 0, first_card: int = 0) -> Backend:
     """Call it on the thread that will launch the work: the current device is per thread."""
     if not (device := DEVICE.fullmatch(config.device)):
         raise LoadError(
@@ -24,12 +25,15 @@ def create_backend(config: EngineConfig) -> Backend:
     if config.device == "auto":
         kind = "cuda" if torch.cuda.is_available() else "npu" if npu_is_present() else None
     dtype = None if config.dtype == "auto" else getattr(torch, config.dtype)
+    group = Group(rank, config.tensor_parallel_size or 1)
     if kind:
-        backend = (CudaBackend if kind == "cuda" else NpuBackend)(int(device["index"] or 0), dtype)
+        backend = (CudaBackend if kind == "cuda" else NpuBackend)(
+            int(device["index"] or first_card) + rank, dtype, group
+        )
         if not config.graphs:
             backend.stop_using_graphs()
         return backend
     dtype = dtype or torch.float32
     # The tuned kernels are float32 only.
     tuned = config.device != "portable" and dtype == torch.float32
-    return (CpuBackend if tuned else Backend)(torch.device("cpu"), dtype)
+    return (CpuBackend if tuned else Backend)(torch.device("cpu"), dtype, group)

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from mmserve.backends.cache import CacheShape, KVCache
+from mmserve.backends.group import Group
 from mmserve.backends.portable import Backend, Replay, Stamp
 from mmserve.errors import LoadError
 from mmserve.vision.kernels import Event
@@ -26,15 +27,21 @@ ORIGIN_LIFE_SECONDS = 10
 
 
 class Accelerator(Backend, ABC):
-    def __init__(self, index: int, dtype: torch.dtype | None) -> None:
+    def __init__(self, index: int, dtype: torch.dtype | None, group: Group) -> None:
         self._api: Any = getattr(torch, self.name)
-        if index >= (count := self._api.device_count()):
+        first = index - group.rank
+        if first >= (count := self._api.device_count()):
             raise LoadError(
-                f"there is no {self.name}:{index}, as this process sees {count}; pick a lower number"
+                f"there is no {self.name}:{first}, as this process sees {count}; pick a lower number"
+            )
+        if first + group.size > count:
+            raise LoadError(
+                f"a tensor-parallel size of {group.size} needs as many cards from {self.name}:{first} on, "
+                f"and this process sees {count} in all; lower it"
             )
         self._api.set_device(index)
         dtype = dtype or (torch.bfloat16 if self._api.is_bf16_supported() else torch.float16)
-        super().__init__(torch.device(self.name, index), dtype)
+        super().__init__(torch.device(self.name, index), dtype, group)
         self._side = self._api.Stream()
         self._origin: tuple[Any, float] | None = None
 
@@ -66,11 +73,15 @@ class Accelerator(Backend, ABC):
     @abstractmethod
     def _allocate_cache(self, shape: CacheShape, num_blocks: int) -> KVCache: ...
 
-    def cache_budget(self, run_largest_work: Callable[[], None]) -> int:
+    def total_bytes(self) -> float:
+        return float(self._api.mem_get_info()[1])
+
+    def cache_budget(self, run_largest_work: Callable[[], None], memory_share: float) -> int:
         run_largest_work()
         self._api.synchronize()
         # The allocator still holds that run's peak, so it is not counted as free.
-        return int(self._api.mem_get_info()[0] * CACHE_SHARE)
+        free, total = self._api.mem_get_info()
+        return int(min(free, total * memory_share - self.reserved_bytes()) * CACHE_SHARE)
 
     def reserve(self, num_bytes: int, run_largest_work: Callable[[], None]) -> None:
         num_bytes = min(num_bytes, self._api.mem_get_info()[0] // 2)

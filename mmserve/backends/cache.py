@@ -23,8 +23,9 @@ class CacheShape:
     num_kv_heads: int
     head_dim: int
 
-    def bytes_per_token(self, dtype: torch.dtype) -> int:
-        return 2 * self.num_layers * self.num_kv_heads * self.head_dim * dtype.itemsize
+    @property
+    def values_per_token(self) -> int:
+        return 2 * self.num_layers * self.num_kv_heads * self.head_dim
 
 
 @dataclass

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from mmserve.backends.accelerator import Accelerator
 from mmserve.backends.cache import Batch, CacheShape, KVCache, Read
+from mmserve.backends.group import Group
 from mmserve.backends.portable import Backend, Replay, Tuning
 from mmserve.errors import LoadError
 from mmserve.vision.kernels import SliceLimits
@@ -61,6 +62,8 @@ class CudaCache(KVCache):
 
 class CudaBackend(Accelerator):
     name = "cuda"
+    collectives = "nccl"
+    visibility_variable = "CUDA_VISIBLE_DEVICES"
     tuning = Tuning(
         block_size=256,  # FlashAttention's pages are multiples of this
         max_num_seqs=64,
@@ -76,14 +79,15 @@ class CudaBackend(Accelerator):
         "vision attention": ("portable",),
         "prefill attention": ("varlen", "portable"),
         "decode attention": ("varlen graph", "portable graph", "varlen eager", "portable eager"),
+        "collectives": ("graph", "eager"),
     }
 
-    def __init__(self, index: int, dtype: torch.dtype | None) -> None:
+    def __init__(self, index: int, dtype: torch.dtype | None, group: Group) -> None:
         if not torch.cuda.is_available():
             raise LoadError(
                 "torch finds no CUDA device; check `nvidia-smi`, and install a CUDA build of torch"
             )
-        super().__init__(index, dtype)
+        super().__init__(index, dtype, group)
         if self.dtype == torch.float32 or not find_paged_attention():
             self.rungs |= {"prefill attention": "portable", "decode attention": "portable graph"}
 

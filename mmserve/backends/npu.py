@@ -7,14 +7,17 @@ from collections.abc import Callable, Mapping
 from contextlib import suppress
 from functools import cached_property, partial
 from itertools import accumulate
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import torch
+import torch.distributed as dist
+import torch.nn.functional as F
 from torch import Tensor
 
 from mmserve.backends.accelerator import Accelerator
 from mmserve.backends.cache import Batch, CacheShape, KVCache, Read, Write
-from mmserve.backends.portable import Replay, Tuning
+from mmserve.backends.group import Group
+from mmserve.backends.portable import Replay, SummingLayer, Tuning
 from mmserve.errors import LoadError
 from mmserve.preflight import ASCEND_DEFAULTS, import_torch_npu
 from mmserve.vision.kernels import Activation, Layer, Norm, SliceLimits
@@ -24,6 +27,7 @@ logger = logging.getLogger(__name__)
 MASK_SIZE = 2048  # the causal mask is this size whatever the lengths
 ALIGN_TO_LAST_KEY = 3  # a `sparse_mode`
 MAX_VISION_SEGMENTS = 1000  # in one call
+FUSED_GROUP_SIZES = (2, 4, 8)
 
 REPORTED_SETTINGS = (
     *ASCEND_DEFAULTS,
@@ -130,6 +134,8 @@ class NpuCache(KVCache):
 
 class NpuBackend(Accelerator):
     name = "npu"
+    collectives = "hccl"
+    visibility_variable = "ASCEND_RT_VISIBLE_DEVICES"
     padding_slot = -1  # the KV write skips it
     tuning = Tuning(
         block_size=128,
@@ -148,9 +154,11 @@ class NpuBackend(Accelerator):
         ),
         "prefill attention": ("TND", "BSH", "portable"),
         "decode attention": ("TND graph", "BSH graph", "TND eager", "BSH eager", "portable eager"),
+        "collectives": ("graph", "eager"),
+        "matmul all-reduce": ("fused", "portable"),
     }
 
-    def __init__(self, index: int, dtype: torch.dtype | None) -> None:
+    def __init__(self, index: int, dtype: torch.dtype | None, group: Group) -> None:
         if dtype == torch.float32:
             raise LoadError("Ascend's attention does not take float32; use dtype bfloat16 or float16")
         if not import_torch_npu():
@@ -161,10 +169,12 @@ class NpuBackend(Accelerator):
         self._module = importlib.import_module("torch_npu")
         if not self._module.npu.is_available():
             raise LoadError("torch_npu finds no card; check `npu-smi info` and ASCEND_RT_VISIBLE_DEVICES")
-        super().__init__(index, dtype)
+        super().__init__(index, dtype, group)
         self._api.set_compile_mode(jit_compile=False)
         # Internal formats route operators down an older path, which cannot be captured.
         self._api.config.allow_internal_format = False
+        if group.size not in FUSED_GROUP_SIZES:
+            self.rungs["matmul all-reduce"] = "portable"
         for name, fault in CAPTURE_BREAKERS:
             if fault in os.environ.get(name, "").replace(" ", ""):
                 logger.warning("%s=%s breaks graph capture, so decode will be slow; unset it", name, fault)
@@ -178,6 +188,24 @@ class NpuBackend(Accelerator):
         return {**super().describe(), "torch_npu": self._module.__version__, "CANN": cann, **settings}
 
     # Layers are built before the self-check settles the rungs, so each looks its rung up when it is called.
+
+    def summing_linear(self, weight: Tensor) -> SummingLayer:
+        weight = self.place(weight)
+        transposed = weight.t()
+
+        def linear(x: Tensor, is_decode: bool) -> Tensor:
+            # The fused kernel hides the transfer behind a long product, and Huawei advises against it for decode.
+            if is_decode or self.rungs["matmul all-reduce"] == "portable":
+                return self.group.sum(F.linear(x, weight))
+            out: Tensor = torch.ops.npu.npu_mm_all_reduce_base(x, transposed, self._communicator)
+            return out
+
+        return linear
+
+    @cached_property
+    def _communicator(self) -> str:
+        world: Any = dist.group.WORLD
+        return str(world._get_backend(torch.device("npu")).get_hccl_comm_name(self.group.rank))
 
     def activation(self, name: Activation) -> Layer:
         plain = super().activation(name)

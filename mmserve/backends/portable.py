@@ -1,8 +1,9 @@
 """The back-end interface, implemented in plain torch. It is the oracle that the tuned back ends override."""
 
+import math
 import time
-from collections.abc import Callable, Mapping
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import partial
 from itertools import groupby
@@ -13,10 +14,13 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from mmserve.backends.cache import CacheShape, KVCache, rotate_halves
+from mmserve.backends.group import ALONE, Group
 from mmserve.vision.kernels import Activation, Event, Layer, Norm, SliceLimits
 
 # Runs a captured function again, given this step's KV lengths.
 Replay = Callable[[list[int]], None]
+# (this rank's columns of the input, whether the step is a decode step) -> the output, summed over ranks
+SummingLayer = Callable[[Tensor, bool], Tensor]
 
 QUICK_GELU_SLOPE = 1.702
 ACTIVATIONS: dict[Activation, Layer] = {
@@ -69,6 +73,8 @@ class FinishedEvent:
 
 class Backend:
     name = "portable"
+    collectives = "gloo"
+    visibility_variable: str | None = None  # lists the cards that a process may see
     cache_type = KVCache
     padding_slot = 0  # where padding rows write their KV
     tuning = Tuning(
@@ -84,8 +90,8 @@ class Backend:
     # For each operation that the self-check covers, the ways to run it, best first.
     ladders: ClassVar[Mapping[str, tuple[str, ...]]] = {}
 
-    def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
-        self.device, self.dtype = device, dtype
+    def __init__(self, device: torch.device, dtype: torch.dtype, group: Group = ALONE) -> None:
+        self.device, self.dtype, self.group = device, dtype, group
         self.rungs = {operation: ladder[0] for operation, ladder in self.ladders.items()}
         self.num_captures = 0
 
@@ -97,11 +103,22 @@ class Backend:
         """Holds the process-wide settings that this device needs while requests run."""
         return nullcontext()
 
+    @contextmanager
+    def joined(self, meeting_place: str) -> Iterator[None]:
+        """Meets the other ranks of `group`. On a CPU they divide the cores."""
+        threads = torch.get_num_threads()
+        torch.set_num_threads(max(1, threads // self.group.size))
+        try:
+            with self.group.joined(self.collectives, meeting_place):
+                yield
+        finally:
+            torch.set_num_threads(threads)
+
     # Layers. Each takes weights as the checkpoint holds them, and packs them as it likes.
 
     def place(self, weight: Tensor) -> Tensor:
         # Always a copy: a view would keep the whole checkpoint file mapped.
-        return weight.to(self.device, self.dtype, copy=True)
+        return weight.to(self.device, self.dtype, copy=True, memory_format=torch.contiguous_format)
 
     def embedding(self, weight: Tensor) -> Layer:
         return partial(self.place(weight).index_select, 0)
@@ -109,6 +126,10 @@ class Backend:
     def linear(self, weight: Tensor, bias: Tensor | None = None) -> Layer:
         """For the decoder, which mostly multiplies a few rows and is bound by reading the weights."""
         return partial(F.linear, weight=self.place(weight), bias=None if bias is None else self.place(bias))
+
+    def summing_linear(self, weight: Tensor) -> SummingLayer:
+        linear, total = self.linear(weight), self.group.sum
+        return lambda x, is_decode: total(linear(x))
 
     def bulk_linear(
         self, weight: Tensor, bias: Tensor | None = None, activation: Activation | None = None
@@ -165,8 +186,12 @@ class Backend:
     def new_cache(self, shape: CacheShape, num_blocks: int) -> KVCache:
         return self.cache_type(shape, num_blocks, self.tuning.block_size, self.device, self.dtype)
 
-    def cache_budget(self, run_largest_work: Callable[[], None]) -> int:
-        """Bytes that the KV cache may take. A device that sizes it from free memory calls the argument first."""
+    def total_bytes(self) -> float:
+        """The device's own memory. Cores have none, so more of them never make more room."""
+        return math.inf
+
+    def cache_budget(self, run_largest_work: Callable[[], None], memory_share: float) -> int:
+        """Bytes that the KV cache may take. A device that sizes it from free memory runs the work first."""
         return 768 * 2**20
 
     def reserve(self, num_bytes: int, run_largest_work: Callable[[], None]) -> None:
@@ -191,8 +216,7 @@ class Backend:
         return self.rungs.get("decode attention", "").endswith("graph")
 
     def stop_using_graphs(self) -> None:
-        if self.uses_graphs:
-            self.rungs["decode attention"] = self.rungs["decode attention"].replace("graph", "eager")
+        self.rungs = {operation: rung.replace("graph", "eager") for operation, rung in self.rungs.items()}
 
     def row_buckets(self, max_rows: int) -> list[int]:
         """Batch sizes that get a decode graph. Where nothing is captured, padding would only cost time."""

@@ -14,6 +14,7 @@ NUM_LAYERS = 2  # enough to show a length update that reaches only one
 NUM_BLOCKS = 5
 # Out of order; the first starts in the cache's last block, where a padding slot of -1 would wrap round to.
 BLOCK_TABLE = [[4, 1], [2, 0], [0, 0]]
+BETWEEN_RANKS = ("collectives", "matmul all-reduce")
 
 
 @dataclass(frozen=True)
@@ -25,9 +26,10 @@ class ModelShapes:
 
 
 class Probes:
-    def __init__(self, backend: Backend, shapes: ModelShapes, rounded_to: torch.dtype) -> None:
-        """Two instances draw the same inputs. Each probe returns its results as [rows, ...] tensors."""
-        self._backend, self._shapes, self._rounded_to = backend, shapes, rounded_to
+    def __init__(self, backend: Backend, shapes: ModelShapes, checked: Backend) -> None:
+        """`backend` is `checked` or its reference, and both get the same inputs. Results are [rows, ...]."""
+        self._backend, self._shapes, self._rounded_to = backend, shapes, checked.dtype
+        self._num_ranks = checked.group.size
         self._generator = torch.Generator().manual_seed(0)
         model = shapes.cache
         self._shape = CacheShape(NUM_LAYERS, model.num_heads, model.num_kv_heads, model.head_dim)
@@ -40,6 +42,8 @@ class Probes:
             "vision attention": self._vision_attention,
             "prefill attention": self._prefill,
             "decode attention": lambda: self._decode(width=1) + self._decode(width=4),
+            "collectives": self._collectives,
+            "matmul all-reduce": self._matmul_all_reduce,
         }
 
     def _random(self, *shape: int) -> Tensor:
@@ -84,6 +88,38 @@ class Probes:
         (heads, head_dim), lengths = self._shapes.vision_heads, [4, 150, 150, 37]
         q, k, v = self._input(sum(lengths), 3, heads, head_dim).unbind(1)
         return [self._backend.segment_attention(q, k, v, lengths, head_dim**-0.5)]
+
+    def _own_part(self, x: Tensor, dim: int) -> Tensor:
+        """A reference is alone, so it gets the whole."""
+        return x.chunk(self._backend.group.size, dim)[self._backend.group.rank]
+
+    def _matmul_all_reduce(self) -> list[Tensor]:
+        inputs = self._num_ranks * self._shapes.mlp_width
+        linear = self._backend.summing_linear(
+            self._own_part(self._random(self._shapes.width, inputs) / 64, 1)
+        )
+        xs = [self._backend.place(self._own_part(self._random(rows, inputs), 1)) for rows in (1, 150)]
+        return [linear(x, False) for x in xs]
+
+    def _collectives(self) -> list[Tensor]:
+        """The two that a decode step has, replayed on new inputs."""
+        backend, width = self._backend, self._shapes.width
+        backend.new_cache(self._shape, 1)  # graphs take their memory from beside a cache
+        linear = backend.summing_linear(self._own_part(self._random(width, self._num_ranks * 64), 1))
+        xs = [self._own_part(self._random(3, self._num_ranks * 64), 1) for _ in range(3)]
+        x, total, joined = backend.place(xs[0]), self._input(3, width), self._input(3, self._num_ranks * 64)
+
+        def step() -> None:
+            total.copy_(linear(x, True))
+            joined.copy_(backend.group.join_columns(x))
+
+        replay, outputs = backend.capture(step, attends=False), []
+        for values in xs[1:]:
+            x.copy_(backend.place(values))
+            replay([])
+            backend.record_event().synchronize()
+            outputs += [total.clone(), joined.clone()]
+        return outputs
 
     def _batch(self, starts: list[int], lengths: list[int], is_decode: bool) -> Batch:
         size, table = self._backend.tuning.block_size, BLOCK_TABLE[: len(starts)]

@@ -1,26 +1,26 @@
 """Finds, for each operation, the best rung that agrees with the portable path in float32.
 
-The probes run in a child process, since a kernel that hangs or faults spoils its process's hold on the
-device. The child stops at its first failure, and a new one goes on from the rung below.
+The probes run in a child process for each rank, since a kernel that hangs or faults spoils its process's
+hold on the device. The children stop at the first failure, and new ones go on from the rung below.
 """
 
-import json
 import logging
 import os
-import pickle
-import select
-import subprocess
-import sys
 import tempfile
+import time
 from collections.abc import Generator
-from contextlib import closing, suppress
+from contextlib import ExitStack, closing, nullcontext
 from dataclasses import dataclass
+from multiprocessing.connection import Connection, wait
+from typing import IO
 
 import torch
 from torch import Tensor
 
+from mmserve.backends.group import Group
 from mmserve.backends.portable import Backend
-from mmserve.backends.probes import ModelShapes, Probes
+from mmserve.backends.probes import BETWEEN_RANKS, ModelShapes, Probes
+from mmserve.child import Child
 from mmserve.errors import LoadError
 
 logger = logging.getLogger(__name__)
@@ -45,9 +45,11 @@ class Finding:
 def self_check(backend: Backend, shapes: ModelShapes) -> list[Finding]:
     """Lowers `backend.rungs` where it has to."""
     findings: list[Finding] = []
-    pending = [name for name in backend.ladders if shapes.vision_heads or name != "vision attention"]
+    unused = {"vision attention"} if shapes.vision_heads is None else set()
+    unused.update(BETWEEN_RANKS if backend.group.size == 1 else ())
+    pending = [name for name in backend.ladders if name not in unused]
     while pending:
-        with closing(probe_in_child(backend, shapes, list(pending))) as results:
+        with closing(probe_in_children(backend, shapes, list(pending))) as results:
             for finding in results:
                 findings.append(finding)
                 if not finding.passed:
@@ -67,72 +69,76 @@ def step_down(backend: Backend, failure: Finding) -> None:
     if not lower:
         raise LoadError(f"{failure}, and nothing is left to try; check that driver, toolkit and torch match")
     logger.warning("%s; stepping down to %s", failure, lower[0])
+    if "graph" in failure.rung and "graph" not in lower[0]:
+        backend.stop_using_graphs()
     backend.rungs[failure.operation] = lower[0]
 
 
-def probe_in_child(
+def probe_in_children(
     backend: Backend, shapes: ModelShapes, operations: list[str]
 ) -> Generator[Finding, None, None]:
-    task = (type(backend), backend.device.index, backend.dtype, backend.rungs, shapes, operations)
-    command = [sys.executable, "-c", f"from {__name__} import child_main; child_main()"]
-    environment = {**os.environ, "PYTHONPATH": os.pathsep.join(sys.path)}
-    with tempfile.TemporaryFile() as log:
-        child = subprocess.Popen(
-            command, bufsize=0, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=log, env=environment
-        )
-        assert child.stdin and child.stdout
-        replies = child.stdout
-
-        def receive(seconds: float) -> tuple[bool, str]:
-            if not select.select([replies], [], [], seconds)[0]:
-                return False, f"hangs (no answer in {seconds} s)"
-            if line := replies.readline():
-                passed, detail = json.loads(line)
-                return passed, detail
-            code = child.wait()
-            log.seek(0)
-            return (
-                False,
-                f"ends its process with code {code} ({log.read()[-300:].decode(errors='replace').strip()})",
+    with ExitStack() as stack:
+        meeting_place = os.path.join(stack.enter_context(tempfile.TemporaryDirectory()), "ranks")
+        log, children = stack.enter_context(tempfile.TemporaryFile()), []
+        for rank in range(backend.group.size):
+            children.append(child := Child(run_probes, log))
+            stack.callback(child.kill)
+            device = (
+                type(backend),
+                backend.device.index + rank,
+                backend.dtype,
+                Group(rank, backend.group.size),
             )
+            child.connection.send((device, backend.rungs, shapes, operations, meeting_place))
+        started, detail = hear_all(children, log, START_SECONDS)
+        if not started:
+            raise LoadError(
+                f"the self-check {detail} before its first probe; "
+                "if a second process cannot open this card, turn the self-check off"
+            )
+        for operation in operations:
+            yield Finding(operation, backend.rungs[operation], *hear_all(children, log, PROBE_SECONDS))
 
+
+def hear_all(children: list[Child], log: IO[bytes], seconds: float) -> tuple[bool, str]:
+    """One answer from each, or the first failure, for which the others may be waiting."""
+    unheard, deadline = list(children), time.monotonic() + seconds
+    while unheard:
+        ready = wait([child.connection for child in unheard], deadline - time.monotonic())
+        if not ready:
+            return False, f"hangs (no answer in {seconds} s)"
+        child = next(child for child in unheard if child.connection in ready)
+        unheard.remove(child)
         try:
-            with child.stdin:
-                child.stdin.write(pickle.dumps(task))
-            started, detail = receive(START_SECONDS)
-            if not started:
-                raise LoadError(
-                    f"the self-check {detail} before its first probe; "
-                    "if a second process cannot open this card, turn the self-check off"
-                )
-            for operation in operations:
-                yield Finding(operation, backend.rungs[operation], *receive(PROBE_SECONDS))
-        finally:
-            child.kill()
-            replies.close()
-            with suppress(subprocess.TimeoutExpired):  # a driver may hold on to a process with a hung kernel
-                child.wait(PROBE_SECONDS)
+            passed, detail = child.connection.recv()
+        except (EOFError, OSError):
+            code = child.process.wait()
+            log.seek(0)
+            last_words = log.read()[-300:].decode(errors="replace").strip()
+            return False, f"ends its process with code {code} ({last_words})"
+        if not passed:
+            return False, detail
+    return True, detail
 
 
-def child_main() -> None:
-    # Drivers print to standard output, so the replies get its descriptor to themselves.
-    replies = os.fdopen(os.dup(1), "w", buffering=1)
-    os.dup2(2, 1)
-    backend_type, index, dtype, rungs, shapes, operations = pickle.load(sys.stdin.buffer)
-    backend = backend_type(index, dtype)
+def run_probes(parent: Connection) -> None:
+    (backend_type, *device), rungs, shapes, operations, meeting_place = parent.recv()
+    backend = backend_type(*device)
     backend.rungs = rungs
-    print(json.dumps([True, "started"]), file=replies)
-    for operation in operations:
-        print(json.dumps(probe(backend, shapes, operation)), file=replies)
+    with backend.joined(meeting_place) if backend.group.size > 1 else nullcontext():
+        parent.send((True, "started"))
+        for operation in operations:
+            parent.send(probe(backend, shapes, operation))
+        parent.recv()  # leaving would break the collectives of a slower rank
 
 
 @torch.inference_mode()
 def probe(backend: Backend, shapes: ModelShapes, operation: str) -> tuple[bool, str]:
     reference = Backend(torch.device("cpu"), torch.float32)
     reference.tuning = backend.tuning
-    expected = Probes(reference, shapes, backend.dtype).by_operation[operation]()
+    expected = Probes(reference, shapes, backend).by_operation[operation]()
     try:
-        actual = Probes(backend, shapes, backend.dtype).by_operation[operation]()
+        actual = Probes(backend, shapes, backend).by_operation[operation]()
         error = float(
             torch.stack([relative_error(*pair) for pair in zip(actual, expected, strict=True)]).max()
         )

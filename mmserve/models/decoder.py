@@ -4,12 +4,14 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
-from mmserve.backends.cache import Batch, CacheShape, KVCache
-from mmserve.backends.portable import Backend
+from mmserve.backends.cache import Batch, KVCache
+from mmserve.backends.portable import Backend, SummingLayer
 from mmserve.errors import LoadError
 from mmserve.models.rope import Rope
+from mmserve.models.sharding import Shard, check_size
 from mmserve.models.weights import Weights
 from mmserve.vision.kernels import Layer, Norm
 
@@ -23,10 +25,10 @@ class DecoderLayer:
     attention_norm: Norm
     qkv: Layer
     qk_norms: tuple[Norm, Norm] | None
-    out: Layer
+    out: SummingLayer
     mlp_norm: Norm
     gate_up: Layer
-    down: Layer
+    down: SummingLayer
 
 
 def check_supported(config: Any) -> None:
@@ -44,22 +46,22 @@ class Decoder:
     def __init__(self, config: Any, body: Weights, head: Weights, is_tied: bool, backend: Backend) -> None:
         """`config` is transformers' text config; `body` holds `layers.*` and `head` holds `weight`."""
         check_supported(config)
+        check_size(config, backend.group.size)
+        self._shard = shard = Shard(config, backend.group)
+        self.cache_shape, self.mlp_width = shard.cache_shape, shard.mlp_width
         self.width: int = config.hidden_size
-        self.mlp_width: int = config.intermediate_size
         self.vocab_size: int = config.vocab_size
         self.max_positions: int = config.max_position_embeddings
-        head_dim = getattr(config, "head_dim", None) or self.width // config.num_attention_heads
-        self.cache_shape = CacheShape(
-            config.num_hidden_layers, config.num_attention_heads, config.num_key_value_heads, head_dim
-        )
         self._backend = backend
         rope_defaults = DEFAULT_MROPE if config.model_type in MROPE_TYPES else {}
-        self._rope = Rope(rope_defaults | config.rope_parameters, head_dim, backend)
+        self._rope = Rope(rope_defaults | config.rope_parameters, self.cache_shape.head_dim, backend)
         table = body.take("embed_tokens.weight", self.vocab_size, self.width)
-        self.embed = backend.embedding(table)
+        self.embed = backend.embedding(table) if backend.group.rank == 0 else self._no_embeddings
         # As in transformers, a stored head wins over the flag.
         stored_head = head.has("weight") or not is_tied
-        self.head = backend.linear(head.take("weight", self.vocab_size, self.width) if stored_head else table)
+        self.head = self._load_head(
+            head.take("weight", self.vocab_size, self.width) if stored_head else table
+        )
         self._layers = [
             self._load_layer(config, body.under(f"layers.{index}."))
             for index in range(config.num_hidden_layers)
@@ -71,16 +73,27 @@ class Decoder:
         shape, swiglu = self.cache_shape, self._backend.swiglu
         attend = cache.begin(batch, self._rope.angles(positions))
         qkv_size = (len(x), -1, shape.head_dim)
-        residual = None
+        x, residual = self._backend.group.sum(x), None  # rank 0's embeddings, images included, reach the rest
         for index, layer in enumerate(self._layers):
             x, residual = layer.attention_norm(x, residual)
             qkv = layer.qkv(x).view(qkv_size)
             if layer.qk_norms:
                 q, k, v = qkv.split([shape.num_heads, shape.num_kv_heads, shape.num_kv_heads], dim=1)
                 qkv = torch.cat([layer.qk_norms[0](q)[0], layer.qk_norms[1](k)[0], v], dim=1)
-            x, residual = layer.mlp_norm(layer.out(attend(index, qkv)), residual)
-            x = layer.down(swiglu(layer.gate_up(x)))
+            x, residual = layer.mlp_norm(layer.out(attend(index, qkv), batch.is_decode), residual)
+            x = layer.down(swiglu(layer.gate_up(x)), batch.is_decode)
         return self._norm(x, residual)[0]
+
+    def _no_embeddings(self, tokens: Tensor) -> Tensor:
+        return tokens.new_zeros((len(tokens), self.width), dtype=self._backend.dtype)
+
+    def _load_head(self, weight: Tensor) -> Layer:
+        group, count, vocab_size = self._backend.group, self._shard.num_logits, self.vocab_size
+        if group.size == 1:
+            return self._backend.linear(weight)
+        rows = weight[group.rank * count :][:count]
+        linear = self._backend.linear(F.pad(rows, (0, 0, 0, count - len(rows))))
+        return lambda x: group.join_columns(linear(x))[:, :vocab_size]
 
     def _load_layer(self, config: Any, weights: Weights) -> DecoderLayer:
         backend, shape, width, eps = self._backend, self.cache_shape, self.width, config.rms_norm_eps
@@ -91,12 +104,25 @@ class Decoder:
         qkv_bias = out_bias or config.model_type.startswith("qwen2")
         order = backend.rotary_order(shape.head_dim)
 
+        def own_outputs(name: str, count: int, unit: int, has_bias: bool) -> list[Tensor | None]:
+            """A checkpoint's tensors are mapped, so the other ranks' rows are never read."""
+            parts = weights.take_linear(name, count * unit, width, has_bias)
+            return [None if part is None else part[self._shard.part(count, unit)] for part in parts]
+
+        def own_inputs(name: str, inputs: int, has_bias: bool) -> SummingLayer:
+            weight, bias = weights.take_linear(name, width, inputs, has_bias)
+            linear = backend.summing_linear(weight[:, self._shard.part(inputs)])
+            if bias is None:
+                return linear
+            placed = backend.place(bias)
+            return lambda x, is_decode: linear(x, is_decode).add_(placed)
+
         def projection(name: str, heads: int, rotary: bool) -> list[Tensor | None]:
-            parts = weights.take_linear(f"self_attn.{name}_proj", heads * shape.head_dim, width, qkv_bias)
+            parts = own_outputs(f"self_attn.{name}_proj", heads, shape.head_dim, qkv_bias)
             if not rotary:
-                return list(parts)
+                return parts
             return [
-                None if part is None else part.unflatten(0, (heads, -1))[:, order].flatten(0, 1)
+                None if part is None else part.unflatten(0, (-1, shape.head_dim))[:, order].flatten(0, 1)
                 for part in parts
             ]
 
@@ -108,24 +134,23 @@ class Decoder:
             return backend.rms_norm(weights.take(f"self_attn.{name}_norm.weight", shape.head_dim)[order], eps)
 
         weights.skip("self_attn.rotary_emb.")  # old checkpoints store the frequencies
-        mlp_width = config.intermediate_size
+        heads, kv_heads, mlp_width = (
+            config.num_attention_heads,
+            config.num_key_value_heads,
+            config.intermediate_size,
+        )
         return DecoderLayer(
             attention_norm=backend.rms_norm(weights.take("input_layernorm.weight", width), eps),
             qkv=fuse(
-                projection("q", shape.num_heads, rotary=True),
-                projection("k", shape.num_kv_heads, rotary=True),
-                projection("v", shape.num_kv_heads, rotary=False),
+                projection("q", heads, rotary=True),
+                projection("k", kv_heads, rotary=True),
+                projection("v", kv_heads, rotary=False),
             ),
             qk_norms=(head_norm("q"), head_norm("k")) if config.model_type == "qwen3" else None,
-            out=fuse(
-                weights.take_linear("self_attn.o_proj", width, shape.num_heads * shape.head_dim, out_bias)
-            ),
+            out=own_inputs("self_attn.o_proj", heads * shape.head_dim, out_bias),
             mlp_norm=backend.rms_norm(weights.take("post_attention_layernorm.weight", width), eps),
             gate_up=fuse(
-                *(
-                    weights.take_linear(f"mlp.{name}_proj", mlp_width, width, mlp_bias)
-                    for name in ("gate", "up")
-                )
+                *(own_outputs(f"mlp.{name}_proj", mlp_width, 1, mlp_bias) for name in ("gate", "up"))
             ),
-            down=fuse(weights.take_linear("mlp.down_proj", width, mlp_width, mlp_bias)),
+            down=own_inputs("mlp.down_proj", mlp_width, mlp_bias),
         )

@@ -96,20 +96,29 @@ def is_head_tied(checkpoint: Checkpoint, config: Any) -> bool:
     )
 
 
-def load_model(checkpoint: Checkpoint, backend: Backend, load_format: str = "auto") -> Model:
-    family = find_family(checkpoint)
+def load_config(checkpoint: Checkpoint) -> Any:
     try:
-        config = family.read_config(checkpoint)
+        return find_family(checkpoint).read_config(checkpoint)
     except LoadError:
         raise
     except Exception as error:  # transformers' validators raise classes of their own and of the hub's
         raise LoadError(f"the config.json in {checkpoint.folder} is not valid: {error}") from error
+
+
+def load_decoder(checkpoint: Checkpoint, backend: Backend, load_format: str) -> tuple[Decoder, Weights]:
+    """Also returns the weights that are left."""
+    family, config = find_family(checkpoint), load_config(checkpoint)
+    weights = DummyWeights(checkpoint) if load_format == "dummy" else open_weights(checkpoint, family.renames)
+    body, head = weights.under(family.body_prefix), weights.under("lm_head.")
+    return Decoder(config.get_text_config(), body, head, is_head_tied(checkpoint, config), backend), weights
+
+
+def load_model(checkpoint: Checkpoint, backend: Backend, load_format: str = "auto") -> Model:
+    family, config = find_family(checkpoint), load_config(checkpoint)
     tokenizer = checkpoint.load_tokenizer(config)
     if load_format == "dummy":
         logger.warning("the weights are made up (load_format is dummy), so replies mean nothing")
-    weights = DummyWeights(checkpoint) if load_format == "dummy" else open_weights(checkpoint, family.renames)
-    body, head = weights.under(family.body_prefix), weights.under("lm_head.")
-    decoder = Decoder(config.get_text_config(), body, head, is_head_tied(checkpoint, config), backend)
+    decoder, weights = load_decoder(checkpoint, backend, load_format)
     tower = None
     if family.tower:
         try:

@@ -82,11 +82,19 @@ class DummyWeights(Weights):
         return values.repeat(math.ceil(count / len(values)))[:count].view(shape)
 
 
+def weight_files(checkpoint: Checkpoint) -> list[Path]:
+    shards = checkpoint.read_json("model.safetensors.index.json").get("weight_map", {}).values()
+    return sorted({checkpoint.folder / name for name in shards} or checkpoint.folder.glob("*.safetensors"))
+
+
+def count_weights(checkpoint: Checkpoint) -> int:
+    files = map(open_shard, weight_files(checkpoint))
+    return sum(math.prod(file.get_slice(name).get_shape()) for file in files for name in file.keys())  # noqa: SIM118
+
+
 def open_weights(checkpoint: Checkpoint, renames: Mapping[str, str]) -> Weights:
     """A name that starts with a key of `renames` gets its value there instead; the first match counts."""
-    shards = checkpoint.read_json("model.safetensors.index.json").get("weight_map", {}).values()
-    paths = sorted({checkpoint.folder / name for name in shards} or checkpoint.folder.glob("*.safetensors"))
-    if not paths:
+    if not (paths := weight_files(checkpoint)):
         raise LoadError(f"{checkpoint.folder} has no .safetensors file; convert the weights to safetensors")
     readers: dict[str, Callable[[], Tensor]] = {}
     for file in map(open_shard, paths):

@@ -26,10 +26,14 @@ class Limits:
         return -(-(self.max_model_len + LOOKAHEAD) // self.block_size)
 
 
+def context_length(config: EngineConfig, max_positions: int) -> int:
+    if config.max_model_len and config.max_model_len > max_positions:
+        raise LoadError(f"max_model_len is above this model's context of {max_positions}; lower it")
+    return config.max_model_len or min(max_positions, DEFAULT_MAX_MODEL_LEN)
+
+
 def settle_limits(config: EngineConfig, decoder: Decoder, backend: Backend) -> Limits:
-    if config.max_model_len and config.max_model_len > decoder.max_positions:
-        raise LoadError(f"max_model_len is above this model's context of {decoder.max_positions}; lower it")
-    max_model_len = config.max_model_len or min(decoder.max_positions, DEFAULT_MAX_MODEL_LEN)
+    max_model_len = context_length(config, decoder.max_positions)
     if config.kv_cache_tokens and config.kv_cache_tokens < max_model_len:
         raise LoadError(
             f"kv_cache_tokens cannot hold one request of {max_model_len} tokens; raise it, or lower max_model_len"

@@ -158,7 +158,7 @@ class Pipeline:
     def _fail_unsound(self, step: Step, chosen: list[list[int]]) -> None:
         for sequence, blocks, tokens in zip(step.selection.sequences, step.plan.blocks, chosen, strict=True):
             if NOT_A_NUMBER in tokens:
-                self._runner.cache.clear([SCRATCH_BLOCK, *blocks])
+                self._runner.clear([SCRATCH_BLOCK, *blocks])
                 self._fail(sequence.id, "the model's logits are NaN or infinite; try another dtype")
 
     def _encode(self, selection: Selection | None) -> None:

@@ -72,10 +72,13 @@ class Runner:
 
     def allocate_cache(self, num_blocks: int) -> None:
         """Also captures the decode graphs, which point into the cache: largest first, to share memory."""
-        self._programs = {}
+        self._programs, self._anticipated = {}, None
         vars(self).pop("cache", None)  # two would not fit
         self.cache = self._backend.new_cache(self._decoder.cache_shape, num_blocks)
         self._programs = {shape: self._capture(*shape) for shape in sorted(self.decode_shapes, reverse=True)}
+
+    def clear(self, blocks: list[int]) -> None:
+        self.cache.clear(blocks)
 
     @property
     def replays(self) -> bool:

@@ -9,12 +9,16 @@ from mmserve.backends.portable import Backend
 from mmserve.backends.probes import ModelShapes
 from mmserve.backends.selfcheck import Finding, self_check
 from mmserve.config import EngineConfig
+from mmserve.errors import LoadError
 from mmserve.metrics import Metrics
 from mmserve.models.checkpoint import Checkpoint
-from mmserve.models.families import Model, load_model
+from mmserve.models.families import Model, load_config, load_model
+from mmserve.models.sharding import check_size
+from mmserve.runtime.fit import needed_bytes, usable_bytes
 from mmserve.runtime.job import Progress
 from mmserve.runtime.limits import Limits, count_blocks, settle_limits
 from mmserve.runtime.pipeline import Pipeline
+from mmserve.runtime.ranks import Followers, LeadingRunner
 from mmserve.runtime.runner import Runner
 from mmserve.runtime.timeline import Timeline
 from mmserve.runtime.warmup import replay_error, warm_up_decoder, warm_up_encoder
@@ -51,14 +55,30 @@ def build_pipeline(
     name: str,
     config: EngineConfig,
     backend: Backend,
+    followers: Followers,
     metrics: Metrics,
     deliver: Callable[[list[Progress]], None],
 ) -> tuple[Pipeline, Loaded]:
-    tuning = backend.tuning
-    model = load_model(Checkpoint(name), backend, config.load_format)
+    tuning, checkpoint, is_shared = backend.tuning, Checkpoint(name), backend.group.size > 1
+    if is_shared:
+        check_size(load_config(checkpoint).get_text_config(), backend.group.size)
+        if needed_bytes(checkpoint, config, backend)[1] <= usable_bytes(config, backend):
+            logger.warning(
+                "this model fits on one device, so replicas (--data-parallel-size %d) would serve more "
+                "than tensor parallelism",
+                backend.group.size,
+            )
+        followers.start(checkpoint, config, backend)
+    model = load_model(checkpoint, backend, config.load_format)
     limits = settle_limits(config, model.decoder, backend)
     findings = self_check(backend, shapes_of(model)) if config.self_check else []
-    runner = Runner(model.decoder, backend, limits)
+    if is_shared:
+        followers.join(backend, limits)
+    runner = (
+        LeadingRunner(model.decoder, backend, limits, followers)
+        if is_shared
+        else Runner(model.decoder, backend, limits)
+    )
     tile_cache_bytes = config.embedding_cache_mb << 20
     encoder = Encoder(model.tower, backend, tuning.slices, tile_cache_bytes) if model.tower else None
     backend.record_event().synchronize()  # the side stream is about to read the weights
@@ -79,6 +99,8 @@ def build_pipeline(
         except RuntimeError as error:
             if not backend.uses_graphs:
                 raise
+            if is_shared:  # the ranks may no longer be in step
+                raise LoadError(f"the decode step cannot be captured ({error}); turn graphs off") from error
             give_up_graphs(f"cannot be captured ({error})")
             runner.allocate_cache(num_blocks)
         if config.self_check and backend.uses_graphs and num_blocks > 1:
@@ -98,11 +120,16 @@ def build_pipeline(
                     partial(warm_up_encoder, encoder, model.tower, tuning.slices),
                 )
 
-    token_bytes = model.decoder.cache_shape.bytes_per_token(backend.dtype) + embedding_bytes
-    num_blocks = count_blocks(config, limits, lambda: backend.cache_budget(lambda: warm_up(1)) // token_bytes)
+    def affordable_tokens() -> int:
+        budgets = [backend.cache_budget(lambda: warm_up(1), config.memory_share), *followers.ask("budget")]
+        kv_bytes = model.decoder.cache_shape.values_per_token * backend.dtype.itemsize
+        return int(min(budgets)) // (kv_bytes + embedding_bytes)
+
+    num_blocks = count_blocks(config, limits, affordable_tokens)
     warm_up(num_blocks)
     num_tokens = (num_blocks - 1) * limits.block_size
     summary = f"context {limits.max_model_len}, {limits.max_rows} rows, KV cache of {num_tokens} tokens"
+    summary += f", {backend.group.size} ranks" if is_shared else ""
     logger.info("%s is warm on the %s back end in %s: %s", name, backend.name, backend.dtype, summary)
 
     share = TimeShare(

@@ -60,7 +60,7 @@ def warm_up_decoder(runner: Runner, limits: Limits) -> None:
         runner.launch(
             Plan(is_decode, 1, rows[:count], [0] * count, [[0] * length] * count, blocks)
         ).synchronize()
-    runner.cache.clear([SCRATCH_BLOCK])
+    runner.clear([SCRATCH_BLOCK])
 
 
 def replay_error(runner: Runner, limits: Limits) -> float:
@@ -74,7 +74,7 @@ def replay_error(runner: Runner, limits: Limits) -> float:
         runner.launch(Plan(True, 1, [0], [len(prompt)], [[4]], [blocks]), eagerly).synchronize()
         [(_, tokens, logprobs)] = runner.sampler.read_logprobs(0, 1, MAX_TOP_LOGPROBS)
         results.append(dict(zip(tokens, logprobs, strict=True)))
-    runner.cache.clear(blocks)
+    runner.clear(blocks)
     replayed, eager = results
     if np.isnan(list(eager.values())).any():
         return 0.0  # the model's own doing, which each request reports

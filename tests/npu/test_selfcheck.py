@@ -8,7 +8,7 @@ import torch
 from mmserve import LoadError
 from mmserve.backends import create_backend, selfcheck
 from mmserve.backends.cache import CacheShape
-from mmserve.backends.probes import ModelShapes
+from mmserve.backends.probes import BETWEEN_RANKS, ModelShapes
 from mmserve.config import EngineConfig
 from tests.npu.parity import assert_close, metric
 from tests.test_parity import CONVERSATIONS
@@ -24,7 +24,8 @@ def npu(**settings):
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
 def test_every_rung_agrees(card, dtype):
     backend = npu(dtype=dtype)
-    for operation, ladder in backend.ladders.items():
+    ladders = {name: ladder for name, ladder in backend.ladders.items() if name not in BETWEEN_RANKS}
+    for operation, ladder in ladders.items():
         for backend.rungs[operation] in ladder:
             passed, detail = selfcheck.probe(backend, MINERU, operation)
             assert passed, (operation, backend.rungs[operation], detail)

@@ -1,7 +1,8 @@
 """A stand-in for torch_npu. With its folder on the path, the shipped back end runs unchanged on a CPU.
 
 Importing it registers the device type `npu` for the rest of the process, and puts in a checking card,
-whose faults are the JSON in STAND_IN_FAULTS, or a paced card if STAND_IN_METER names a file.
+whose faults are the JSON in STAND_IN_FAULTS, or a paced card if STAND_IN_METER names a file. With
+STAND_IN_LINKED set too, the paced cards of several ranks wait for each other.
 """
 
 import json
@@ -16,6 +17,7 @@ from torch_npu.card import Event, NpuTensor, Stream
 from torch_npu.checking import CheckingCard
 from torch_npu.contract import VERSION, load_contract
 from torch_npu.kernels import require
+from torch_npu.linked import LinkedCard
 from torch_npu.paced import PacedCard
 
 __version__ = f"{VERSION} (stand-in)"
@@ -123,6 +125,7 @@ for overload in ("arange", "arange.start", "arange.start_step"):
 SCHEMAS, RULES = load_contract()
 for schema in SCHEMAS.values():
     operators.define(schema)
+npu_fusion_attention = torch.ops.npu.npu_fusion_attention  # transformers imports it wherever it finds a card
 # torch cannot be given a pinned allocator or a stream type from Python.
 torch.Tensor.pin_memory = lambda tensor: npu.card.pin(tensor)
 NpuTensor.record_stream = lambda tensor, user: setattr(
@@ -132,7 +135,7 @@ NpuTensor.record_stream = lambda tensor, user: setattr(
 
 def insert_card(**settings):
     if meter := os.environ.get("STAND_IN_METER"):
-        return PacedCard(RULES, meter)
+        return (LinkedCard if "STAND_IN_LINKED" in os.environ else PacedCard)(RULES, meter)
     return CheckingCard(RULES, faults=json.loads(os.environ.get("STAND_IN_FAULTS", "{}")), **settings)
 
 

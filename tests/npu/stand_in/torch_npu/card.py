@@ -103,6 +103,9 @@ class Card:
         tensor.inner, tensor.memory = inner, memory or Memory(self, inner.nbytes)
         return tensor
 
+    def join(self, rank, size, store):
+        """Called as a process group forms."""
+
     def reserved(self):
         return sum(stream.pool.reserved for stream in self.streams)
 

@@ -12,6 +12,7 @@ from torch_npu.card import Card, NpuTensor, inner_of, map_tensors, storage_of, t
 from torch_npu.kernels import require
 
 ATTENTION = "npu_fused_infer_attention_score"
+UNCAPTURABLE = {"npu_fusion_attention", "npu_mm_all_reduce_base"}  # the second, for all we know
 HOST_READS = {"item", "_local_scalar_dense", "is_nonzero", "equal", "nonzero", "masked_select", "multinomial"}
 SLOW = {"index_fill", "one_hot", "masked_scatter", "scatter", "scatter_add", "conv3d"}
 
@@ -43,7 +44,7 @@ class CheckingCard(Card):
         super().__init__(total_bytes)
         self.rules, self.faults = rules, faults or {}
         self.is_hot = False  # set once warm: from then on slow operators and hidden waits fail
-        self.calls = Counter()
+        self.calls, self.runs = Counter(), Counter()  # by the host; of each operator, replayed or not
         self._pinned = weakref.WeakValueDictionary()
         self._transfers = []  # (stream, position, what happens when the host knows that it is done)
         self._awaiting_update = self._replay_in_flight = None
@@ -98,7 +99,7 @@ class CheckingCard(Card):
             not (self.is_hot and any(x.dtype == torch.float64 for x in fresh)), "slow on a hot path: float64"
         )
         if self.capturing and (fresh or written):
-            require(func._opname != "npu_fusion_attention", "npu_fusion_attention cannot be captured")
+            require(func._opname not in UNCAPTURABLE, f"{func._opname} cannot be captured")
             self.capturing.steps.append((func, inner_args, inner_kwargs, None if written else result))
             require(func._opname != self.faults.get("uncapturable"), f"{func} cannot be captured")
             for x in fresh:
@@ -109,6 +110,7 @@ class CheckingCard(Card):
 
     def _run(self, func, args, kwargs, only_shapes=False):
         name = func._opname
+        self.runs[name] += 1
         if func.namespace != "npu":
             # As on the card, plain GELU is always the tanh form.
             return func(*args, **kwargs | ({"approximate": "tanh"} if name == "gelu" else {}))

@@ -20,6 +20,7 @@ OPERATORS = (
     "npu_fused_infer_attention_score",
     "npu_fusion_attention",
     "npu_gelu",
+    "npu_mm_all_reduce_base",
     "npu_rms_norm",
     "npu_rotary_mul",
     "npu_scatter_pa_kv_cache",

@@ -5,6 +5,8 @@ from itertools import pairwise
 import torch
 import torch.nn.functional as F
 
+from torch_npu import hccl
+
 HALVES = (torch.float16, torch.bfloat16)
 
 
@@ -124,6 +126,21 @@ def npu_scatter_pa_kv_cache(key, value, key_cache, value_cache, slot_mapping, *,
         slots = slot_mapping[is_written]
         require(len(slots.unique()) == len(slots), "slots must be unique")
         key_cache.flatten(0, 1)[slots], value_cache.flatten(0, 1)[slots] = key[is_written], value[is_written]
+
+
+def npu_mm_all_reduce_base(x1, x2, hcom):
+    group = hccl.ProcessGroup.current
+    require(group and hcom == group.get_hccl_comm_name(group.rank()), "hcom names this rank's communicator")
+    require(group.size() in (1, 2, 4, 8), "1, 2, 4 or 8 cards")
+    require(x1.dtype in HALVES and x1.dtype == x2.dtype, "dtype: float16 or bfloat16")
+    require(x1.dim() in (2, 3) and x1.is_contiguous(), "x1: [m, k] or [b, s, k], not transposed")
+    require(x2.dim() == 2 and len(x2) == x1.shape[-1], "x2: [k, n]")
+    require(x2.is_contiguous() or x2.t().is_contiguous(), "x2 is contiguous, or the transpose of that")
+    if x1.is_meta:
+        return None
+    out = (x1.float() @ x2.float()).to(x1.dtype)
+    hccl.all_reduce(out)
+    return out
 
 
 def npu_rms_norm(x, gamma, epsilon=1e-6):

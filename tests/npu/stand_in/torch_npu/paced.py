@@ -154,7 +154,7 @@ class PacedCard(Card):
             result = self.rules[name](*args, **kwargs)
             result = map_tensors(lambda x: x.new_empty(x.shape), result)
         elif func._schema.is_mutable:
-            return ["written"], None, False, 0.0
+            return ["written" if func._schema.returns else None], None, False, 0.0
         elif name == "linear":  # torch's own meta kernel is slow Python
             result = args[0].new_empty(*args[0].shape[:-1], args[1].shape[0])
         elif name in ("layer_norm", "gelu", "sigmoid"):
@@ -257,11 +257,14 @@ class PacedCard(Card):
         graph.num_bytes = sum(x.nbytes for x in (read or tensors_in([args for _, args in graph.steps])))
         graph.token_bytes = sum(2 * math.prod(args[1].shape[2:]) * args[1].itemsize for args in attentions)
 
+    def _layer_seconds(self, graph, kv_lengths):
+        num_bytes = graph.num_bytes + graph.token_bytes * sum(kv_lengths)
+        return (STEP_SECONDS + num_bytes / BYTES_PER_SECOND) / graph.layers
+
     def update(self, graph, values):
         """A layer's share of the step cannot start before its update."""
         started = perf_counter()
-        num_bytes = graph.num_bytes + graph.token_bytes * sum(values["actual_seq_lengths_kv"])
-        layer_seconds = (STEP_SECONDS + num_bytes / BYTES_PER_SECOND) / graph.layers
+        layer_seconds = self._layer_seconds(graph, values["actual_seq_lengths_kv"])
         for _ in range(graph.layers):
             self._spend(started, LAYER_UPDATE_SECONDS)
             started = perf_counter()

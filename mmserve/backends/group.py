@@ -1,0 +1,62 @@
+"""The ranks that share one model, and the collectives between them."""
+
+import os
+import socket
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from datetime import timedelta
+
+import torch.distributed as dist
+from torch import Tensor
+
+from mmserve.errors import LoadError
+
+TIMEOUT = timedelta(minutes=5)
+all_gather = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)  # renamed in torch 2.13
+
+
+@dataclass(frozen=True)
+class Group:
+    rank: int
+    size: int
+
+    @contextmanager
+    def joined(self, library: str, meeting_place: str) -> Iterator[None]:
+        """`library`: gloo, nccl or hccl. `meeting_place`: a new file's path, the same on all ranks."""
+        if dist.is_initialized():
+            raise LoadError(
+                "torch.distributed is already in use here; give a tensor-parallel engine its own process"
+            )
+        # All ranks are on this machine, so nothing need listen to the network.
+        loopback = next(name for _, name in socket.if_nameindex() if name.startswith("lo"))
+        for variable in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
+            os.environ.setdefault(variable, loopback)
+        dist.init_process_group(library, f"file://{meeting_place}", TIMEOUT, self.size, self.rank)
+        try:
+            yield
+        finally:
+            dist.destroy_process_group()
+
+    def abort(self) -> None:
+        """From another thread, release a collective that waits for a dead rank, if the library can."""
+        with suppress(AttributeError, RuntimeError):
+            if world := dist.group.WORLD:
+                world.abort()
+
+    def sum(self, x: Tensor) -> Tensor:
+        """In place."""
+        if self.size > 1:
+            dist.all_reduce(x)
+        return x
+
+    def join_columns(self, x: Tensor) -> Tensor:
+        """[T, n] on each rank -> [T, size * n]."""
+        if self.size == 1:
+            return x
+        parts = x.new_empty(self.size * len(x), x.shape[1])
+        all_gather(parts, x)
+        return parts.view(self.size, *x.shape).transpose(0, 1).flatten(1)
+
+
+ALONE = Group(0, 1)  # never touches torch.distributed

@@ -1,0 +1,32 @@
+"""Whether a model fits on a device, estimated without loading it."""
+
+from mmserve.backends.group import ALONE, Group
+from mmserve.backends.portable import Backend
+from mmserve.config import EngineConfig
+from mmserve.models.checkpoint import Checkpoint
+from mmserve.models.decoder import check_supported
+from mmserve.models.families import load_config
+from mmserve.models.sharding import Shard, possible_sizes
+from mmserve.models.weights import count_weights
+from mmserve.runtime.limits import context_length
+
+# Of a card, for weights and one request's KV. The rest is for activations, graphs and the driver.
+USABLE_SHARE = 0.85
+
+
+def usable_bytes(config: EngineConfig, backend: Backend) -> float:
+    return USABLE_SHARE * config.memory_share * backend.total_bytes()
+
+
+def needed_bytes(checkpoint: Checkpoint, config: EngineConfig, backend: Backend) -> dict[int, int]:
+    """On rank 0, which holds the most, for each tensor-parallel size that divides the model."""
+    text = load_config(checkpoint).get_text_config()
+    check_supported(text)
+    tower = max(0, count_weights(checkpoint) - Shard(text, ALONE).num_weights)
+    tokens = config.kv_cache_tokens or context_length(config, text.max_position_embeddings)
+    shards = {size: Shard(text, Group(0, size)) for size in possible_sizes(text)}
+    return {
+        size: (shard.num_weights + tower + tokens * shard.cache_shape.values_per_token)
+        * backend.dtype.itemsize
+        for size, shard in shards.items()
+    }

@@ -1,0 +1,161 @@
+"""Tensor parallelism: rank 0 is the engine, and each other rank is a process that repeats its runner's calls.
+
+Only rank 0 has the tokenizer, the tower and the embedding table, and only its choice of token counts.
+"""
+
+import os
+import pickle
+import sys
+import tempfile
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from multiprocessing.connection import Connection
+from typing import Any
+
+import torch
+
+from mmserve.backends import create_backend
+from mmserve.backends.portable import Backend
+from mmserve.child import Child
+from mmserve.config import EngineConfig
+from mmserve.errors import EngineError, LoadError
+from mmserve.models.checkpoint import Checkpoint
+from mmserve.models.decoder import Decoder
+from mmserve.models.families import load_decoder
+from mmserve.request import Options
+from mmserve.runtime.job import Job, Prompt
+from mmserve.runtime.limits import Limits
+from mmserve.runtime.runner import Runner
+from mmserve.scheduling.plan import Plan
+from mmserve.scheduling.sequence import Sequence
+from mmserve.vision.kernels import Event
+
+NOTICE_SECONDS = 2
+
+
+class Followers:
+    """Rank 0's hold on the other ranks, of which there may be none."""
+
+    def __init__(self, on_loss: Callable[[EngineError], None]) -> None:
+        """`on_loss` is called on a thread of its own, since the device thread may be stuck in a collective."""
+        self._on_loss = on_loss
+        self._children: list[Child] = []
+        self._are_wanted, self._loss_reported = True, threading.Event()
+        self._exits = ExitStack()
+        self.lost_at: float | None = None
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        with self._exits:
+            try:
+                yield
+            except Exception:
+                # Rank 0 trips over a dead rank a moment before its watcher can name it.
+                if not (self._children and self._loss_reported.wait(NOTICE_SECONDS)):
+                    raise
+            finally:
+                self.dismiss()
+
+    def start(self, checkpoint: Checkpoint, config: EngineConfig, backend: Backend) -> None:
+        """They load their shards while rank 0 loads its own."""
+        for rank in range(1, backend.group.size):
+            child = Child(follow)
+            self._children.append(child)
+            child.connection.send((str(checkpoint.folder), config, rank))
+            threading.Thread(target=self._watch, args=(child, rank, backend), daemon=True).start()
+
+    def join(self, backend: Backend, limits: Limits) -> None:
+        self._replies()  # they have loaded
+        folder = self._exits.enter_context(tempfile.TemporaryDirectory(prefix="mmserve-"))
+        meeting_place = os.path.join(folder, "ranks")
+        self.tell(meeting_place, backend.rungs, limits)
+        self._exits.enter_context(backend.joined(meeting_place))
+
+    def tell(self, *message: object) -> None:
+        data = pickle.dumps(message)
+        for child in self._children:
+            child.connection.send_bytes(data)
+
+    def ask(self, *message: object) -> list[Any]:
+        self.tell(*message)
+        return self._replies()
+
+    def dismiss(self) -> None:
+        """From any thread."""
+        self._are_wanted = False
+        for child in self._children:
+            child.kill()
+
+    def _replies(self) -> list[Any]:
+        return [child.connection.recv() for child in self._children]
+
+    def _watch(self, child: Child, rank: int, backend: Backend) -> None:
+        code = child.process.wait()
+        if self._are_wanted:
+            self._on_loss(EngineError(f"rank {rank} ended with code {code}"))
+            self.lost_at = time.monotonic()
+            self._loss_reported.set()
+            self.dismiss()
+            backend.group.abort()
+
+
+class LeadingRunner(Runner):
+    """Tells the followers first, so that their launches overlap its own."""
+
+    def __init__(self, decoder: Decoder, backend: Backend, limits: Limits, followers: Followers) -> None:
+        super().__init__(decoder, backend, limits)
+        self._followers = followers
+
+    def allocate_cache(self, num_blocks: int) -> None:
+        self._followers.tell("allocate", num_blocks, self._backend.rungs)
+        super().allocate_cache(num_blocks)
+
+    def open_row(self, row: int, job: Job) -> None:
+        # Without M-RoPE, positions are indices, and the prompt is not needed.
+        positions = job.prompt.positions
+        self._followers.tell(
+            "open", row, Prompt([] if positions is None else job.prompt.tokens, positions=positions)
+        )
+        super().open_row(row, job)
+
+    def launch(self, plan: Plan, eagerly: bool = False) -> Event:
+        self._followers.tell("launch", plan, eagerly)
+        return super().launch(plan, eagerly)
+
+    def clear(self, blocks: list[int]) -> None:
+        self._followers.tell("clear", blocks)
+        super().clear(blocks)
+
+
+@torch.inference_mode()
+def follow(leader: Connection) -> None:
+    folder, config, rank = leader.recv()
+    try:
+        backend = create_backend(config, rank)
+        decoder = load_decoder(Checkpoint(folder), backend, config.load_format)[0]
+    except LoadError as error:
+        sys.exit(f"mmserve: rank {rank}: {error}")
+    leader.send("loaded")
+    meeting_place, backend.rungs, limits = leader.recv()
+    with backend.joined(meeting_place), backend.serving():
+        runner = Runner(decoder, backend, limits)
+        jobs: dict[int, Job] = {}  # by row; the runner holds them weakly
+        while True:
+            match leader.recv():
+                case "launch", plan, eagerly:
+                    done = runner.launch(plan, eagerly)
+                    if plan.is_decode:
+                        runner.anticipate(plan)
+                    done.synchronize()  # one step in flight, as on rank 0
+                case "open", row, prompt:
+                    jobs[row] = Job(Sequence(0, [0], 1), prompt, Options(temperature=0))
+                    runner.open_row(row, jobs[row])
+                case "clear", blocks:
+                    runner.clear(blocks)
+                case "allocate", num_blocks, rungs:
+                    backend.rungs = rungs
+                    runner.allocate_cache(num_blocks)
+                case ("budget",):
+                    leader.send(backend.cache_budget(lambda: None, config.memory_share))

@@ -15,7 +15,7 @@ from pathlib import Path
 import torch
 from transformers.initialization import no_init_weights
 
-from benchmarks.shapes import SHAPES, write_shapes
+from benchmarks.shapes import DOCUMENT_MODELS, write_shapes
 from mmserve import Engine
 from mmserve.models.checkpoint import Checkpoint
 from mmserve.models.weights import DummyWeights
@@ -96,7 +96,7 @@ async def compare(args, folder):
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("shapes", choices=SHAPES)
+    parser.add_argument("shapes", choices=DOCUMENT_MODELS)
     parser.add_argument("--size", type=int, nargs=2, default=(560, 280), metavar=("WIDTH", "HEIGHT"))
     parser.add_argument("--dtype", choices=("float32", "bfloat16"), default="float32")
     parser.add_argument("--tokens", type=int, default=32)

@@ -28,7 +28,7 @@ from unittest import mock
 import uvloop
 from PIL import Image, ImageDraw, ImageFont
 
-from benchmarks.shapes import SHAPES, write_shapes
+from benchmarks.shapes import DOCUMENT_MODELS, write_shapes
 from tests.servers import MMSERVE, Server, serving
 
 STAND_IN = Path(__file__).parent.parent / "tests" / "npu" / "stand_in"
@@ -215,7 +215,7 @@ if __name__ == "__main__":
     own, _, server_flags = " ".join(sys.argv[1:]).partition("-- ")
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("scenarios", metavar="SCENARIO", nargs="*", help=", ".join(SCENARIOS))
-    parser.add_argument("--model", choices=SHAPES, help="default: mineru2.0, and mineru2.5 for crops")
+    parser.add_argument("--model", choices=DOCUMENT_MODELS, help="default: mineru2.0, and mineru2.5 for crops")
     args = parser.parse_args(own.split())
     if unknown := set(args.scenarios) - set(SCENARIOS):
         parser.error(f"no scenario is called {', '.join(unknown)}")

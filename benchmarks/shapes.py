@@ -40,6 +40,7 @@ QWEN2_05B = {
     "torch_dtype": "bfloat16",
 }
 SIGLIP_FOLDER = "google/siglip-so400m-patch14-384"
+DOCUMENT_MODELS = ("mineru2.0", "mineru2.5")
 # For each model, its JSON files.
 SHAPES: dict[str, dict[str, dict[str, Any]]] = {
     "mineru2.0": {

@@ -34,11 +34,11 @@ class LinkedCard(PacedCard):
             posts = np.frombuffer(mmap.mmap(file.fileno(), 0), np.float64).reshape(size, -1)
         self._rank, self._counts, self._posts = rank, posts[:, 0], posts[:, 1:]
 
-    def _plan(self, func, args, kwargs):
-        *plan, seconds = super()._plan(func, args, kwargs)
-        if func._opname == "npu_mm_all_reduce_base":
+    def _plan(self, name, func, args, kwargs):
+        *plan, seconds = super()._plan(name, func, args, kwargs)
+        if name == "npu_mm_all_reduce_base":
             seconds = 2 * args[0].numel() * args[1].shape[1] / FLOPS
-        return *plan, Joint(seconds + COLLECTIVE_SECONDS) if func._opname in COLLECTIVES else seconds
+        return *plan, Joint(seconds + COLLECTIVE_SECONDS) if name in COLLECTIVES else seconds
 
     def _layer_seconds(self, graph, kv_lengths):
         seconds = super()._layer_seconds(graph, kv_lengths)

@@ -23,13 +23,19 @@ BYTES_PER_SECOND = 1.6e12
 FLOPS = 150e12
 
 POLLED_SECONDS = 200e-6
-FREQUENT = {
-    *("add", "gelu", "layer_norm", "linear", "mul", "sigmoid", "zero_"),
-    *("chunk", "contiguous", "flatten", "split", "split_with_sizes", "squeeze", "unsqueeze", "view"),
-}
+METADATA = {"__get__", "__len__", "dim", "numel", "size", "stride", "is_contiguous", "is_floating_point"}
+META = torch.device("meta")
+SHAPE_KEYS = (
+    "Meta",
+    *(
+        f"Composite{kind}"
+        for kind in ("ImplicitAutograd", "ExplicitAutograd", "ExplicitAutogradNonFunctional")
+    ),
+)
 ATTENTION = "npu_fused_infer_attention_score"
 # The card's busy seconds, and the host seconds by which the stand-in's own Python overran the constants.
 METER = struct.Struct("dd")
+has_kernel = torch._C._dispatch_has_kernel_for_dispatch_key
 make_wrapper = torch.Tensor._make_wrapper_subclass
 
 
@@ -59,10 +65,33 @@ def signature(values):
     for value in values:
         if type(value) is PacedTensor:
             value = value.spec
-        elif type(value) is list:
-            value = tuple(value) if value and type(value[0]) is int else signature(value)
+        elif type(value) is slice:
+            value = (slice, value.start, value.stop, value.step)
+        elif type(value) in (list, tuple):
+            value = (
+                tuple(value) if type(value) is list and value and type(value[0]) is int else signature(value)
+            )
         parts.append(value)
     return tuple(parts)
+
+
+def on_meta(value):
+    if type(value) in (list, tuple) and value and isinstance(value[0], torch.Tensor):
+        return [tensor.inner for tensor in value]
+    return META if isinstance(value, torch.device) else inner_of(value)
+
+
+def prefer_native_shape_functions():
+    """torch overrides those that it has in C++ with Python ones, which take ten times an operator's price."""
+    torch._meta_registrations._meta_lib_dont_use_me_use_register_meta._destroy()
+    library = torch.library.Library("aten", "IMPL", "Meta")
+    for kind in ("meta", "post_autograd", "pre_autograd"):
+        for operator, function in torch._decomp.global_decomposition_table[kind].items():
+            is_aten = isinstance(operator, torch._ops.OpOverload) and operator.namespace == "aten"
+            is_real = is_aten and torch._C._dispatch_has_kernel(operator.name())
+            if is_real and not any(has_kernel(operator.name(), key) for key in SHAPE_KEYS):
+                library.impl(operator, function)
+    return library
 
 
 class PacedCard(Card):
@@ -77,7 +106,8 @@ class PacedCard(Card):
             self._meter = mmap.mmap(file.fileno(), METER.size)
         self._settled_at, self._busy, self._overrun = perf_counter(), 0.0, 0.0
         self._active, self._timed = [], deque()
-        self._plans, self._specs, self._dispatched = {}, {}, []
+        self._plans, self._specs = {}, {}
+        self._shape_functions = prefer_native_shape_functions()
         self._tokens = np.random.default_rng(0).integers(1000, 30000, 2**16)
         self._num_downloads = 0
 
@@ -97,35 +127,34 @@ class PacedCard(Card):
         return self._specs.setdefault((inner.shape, inner.stride(), inner.dtype), object())
 
     def call(self, func, args, kwargs):
-        """A round trip through torch's dispatcher to Python costs more than the price of an operator, so the
-        frequent calls take it once for each shape, and after that go straight to their plan."""
-        started, name, key = perf_counter(), func.__name__, None
+        """A round trip through torch's dispatcher to Python costs more than the price of an operator. So torch's
+        own functions skip it, and Huawei's take it once for each shape, to be checked against their schemas."""
+        started, name = perf_counter(), func.__name__
+        if name in METADATA:
+            with torch._C.DisableTorchFunctionSubclass():
+                return func(*args, **kwargs)
         if name == "copy_":
             return self._copy(started, *args)
-        if not self.capturing and (name in FREQUENT or name.startswith("npu_")):
-            key = (func, signature(args), signature(kwargs.values()))
-            if plan := self._plans.get(key):
-                return self._follow(plan, started, args, kwargs)
-        self._dispatched.clear()
-        with torch._C.DisableTorchFunctionSubclass():
-            result = func(*args, **kwargs)
-        if key and len(self._dispatched) == 1:
-            self._plans[key] = self._dispatched[0]
-        return result
-
-    def dispatch(self, func, args, kwargs):
-        started = perf_counter()
-        if func._opname == "copy_":
-            return self._copy(started, *args)
+        if name == "linear":
+            args, kwargs = (*args, *kwargs.values()), {}
         key = (func, signature(args), signature(kwargs.values()))
         if (plan := self._plans.get(key)) is None:
-            plan = self._plans[key] = self._plan(func, args, kwargs)
-        self._dispatched.append(plan)
-        if self.capturing and not plan[2]:
-            self.capturing.steps.append((func._opname, [inner_of(arg) for arg in args]))
-        return self._follow(plan, started, args, kwargs)
+            if isinstance(func, torch._ops.OpOverloadPacket):
+                with torch._C.DisableTorchFunctionSubclass():
+                    result = func(*args, **kwargs)
+                self._plans[key] = self._last_dispatched
+                return result
+            plan = self._plans[key] = self._plan(name, func, args, kwargs)
+        return self._follow(name, plan, started, args, kwargs)
 
-    def _follow(self, plan, started, args, kwargs):
+    def dispatch(self, func, args, kwargs):
+        started, name = perf_counter(), func._opname
+        if name == "copy_":
+            return self._copy(started, *args)
+        self._last_dispatched = self._plan(name, func, args, kwargs)
+        return self._follow(name, self._last_dispatched, started, args, kwargs)
+
+    def _follow(self, name, plan, started, args, kwargs):
         outputs, container, is_view, seconds = plan
         results = []
         for output in outputs:
@@ -139,28 +168,35 @@ class PacedCard(Card):
                 results.append(
                     kwargs.get("out", args[0] if args else None) if output == "written" else output
                 )
-        if not (is_view or self.capturing):
+        if self.capturing and not is_view:
+            self.capturing.steps.append((name, [inner_of(arg) for arg in args]))
+        elif not is_view:
             self._enqueue(seconds)
             self._spend(started, OPERATOR_SECONDS)
         return container(results) if container else results[0]
 
-    def _plan(self, func, args, kwargs):
-        name = func._opname
-        args, kwargs = map_tensors(inner_of, (args, kwargs))
-        args = [torch.device("meta") if isinstance(value, torch.device) else value for value in args]
-        kwargs |= {"device": "meta"} if "device" in kwargs else {}
-        if func.namespace == "npu":
+    def _plan(self, name, func, args, kwargs):
+        args, kwargs = (
+            [on_meta(value) for value in args],
+            {key: on_meta(value) for key, value in kwargs.items()},
+        )
+        if name in self.rules:
             getattr(kernels, name)(*args, **kwargs)
-            result = self.rules[name](*args, **kwargs)
-            result = map_tensors(lambda x: x.new_empty(x.shape), result)
-        elif func._schema.is_mutable:
-            return ["written" if func._schema.returns else None], None, False, 0.0
-        elif name == "linear":  # torch's own meta kernel is slow Python
+            result = map_tensors(lambda x: x.new_empty(x.shape), self.rules[name](*args, **kwargs))
+        elif name in ("all_reduce", "all_gather"):
+            result = None
+        elif name == "index_select":  # torch has no quick shape function for these three
+            result = args[0].new_empty(
+                args[0].shape[: args[1]] + args[2].shape + args[0].shape[args[1] + 1 :]
+            )
+        elif name == "linear":
             result = args[0].new_empty(*args[0].shape[:-1], args[1].shape[0])
-        elif name in ("layer_norm", "gelu", "sigmoid"):
+        elif name == "layer_norm":
             result = args[0].new_empty(args[0].shape)
         else:
             result = func(*args, **kwargs)
+        if result is kwargs.get("out", args[0]) and ("out" in kwargs or name.endswith("_")):
+            return ["written"], None, False, 0.0
         container = type(result) if isinstance(result, list | tuple) else None
         outputs = [
             (x, x.shape, x.stride(), x.dtype, self._spec_of(x), x.nbytes)
@@ -168,10 +204,8 @@ class PacedCard(Card):
             else x
             for x in (result if container else [result])
         ]
-        first = tensors_in(result)[:1]
-        is_view = (
-            bool(first) and isinstance(args[0], torch.Tensor) and storage_of(first[0]) == storage_of(args[0])
-        )
+        is_view = all(isinstance(x, torch.Tensor) for x in (args[0], result[0] if container else result))
+        is_view = is_view and storage_of(outputs[0][0]) == storage_of(args[0])
         return outputs, container, is_view, count_flops(name, args, kwargs) / FLOPS
 
     def _copy(self, started, target, source, non_blocking=False):
@@ -193,10 +227,12 @@ class PacedCard(Card):
 
     def _enqueue(self, seconds):
         if seconds:
-            self._settle()
-            self.current.launched += seconds
-            if self.current not in self._active:
-                self._active.append(self.current)
+            stream = self.current
+            if stream.launched - stream.done <= perf_counter() - self._settled_at:  # it may have run dry
+                self._settle()
+                if stream not in self._active:
+                    self._active.append(stream)
+            stream.launched += seconds
 
     def _settle(self):
         now = perf_counter()

@@ -215,7 +215,9 @@ if __name__ == "__main__":
     own, _, server_flags = " ".join(sys.argv[1:]).partition("-- ")
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("scenarios", metavar="SCENARIO", nargs="*", help=", ".join(SCENARIOS))
-    parser.add_argument("--model", choices=DOCUMENT_MODELS, help="default: mineru2.0, and mineru2.5 for crops")
+    parser.add_argument(
+        "--model", choices=DOCUMENT_MODELS, help="default: mineru2.0, and mineru2.5 for crops"
+    )
     args = parser.parse_args(own.split())
     if unknown := set(args.scenarios) - set(SCENARIOS):
         parser.error(f"no scenario is called {', '.join(unknown)}")

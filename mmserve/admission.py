@@ -38,10 +38,6 @@ class Admission:
             # Soon rather than now: the caller first counts the pixels that it has just been given.
             running.add_done_callback(lambda _: loop.is_closed() or loop.call_soon_threadsafe(self._end_turn))
 
-    def spare_a_thread(self) -> None:
-        """Call it before any work. The last thread is never given up."""
-        self._idle_threads = max(1, self._idle_threads - 1)
-
     def hold(self, num_bytes: int) -> None:
         self._free_bytes -= num_bytes
 

@@ -33,12 +33,17 @@ MAX_POOL_THREADS = 8
 HEARTBEAT_SECONDS = 0.1
 
 
+def count_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
 @dataclass(slots=True)
 class Inbox:
     wakes_each_step: bool
     last_heard: float
     pixel_bytes: int
     has_started: bool = False
+    num_unread: int = 0  # tokens
     progress: list[Progress] = field(default_factory=list)
     changed: asyncio.Event = field(default_factory=asyncio.Event)
 
@@ -49,7 +54,7 @@ class Frontend:
         self.stopped = asyncio.Event()
         self._config = config
         self._worker = Worker(model, config, self.metrics, self)
-        self._admission = Admission(min(MAX_POOL_THREADS, os.cpu_count() or 1), MAX_WAITING_PIXEL_BYTES)
+        self._admission = Admission(min(MAX_POOL_THREADS, count_cores()), MAX_WAITING_PIXEL_BYTES)
         self._request_ids = itertools.count()
         self._inboxes: dict[int, Inbox] = {}
         self._ready: tuple[Loaded, Intake] | None = None
@@ -85,8 +90,6 @@ class Frontend:
             loaded = await loading
         finally:
             self._loading = None  # its result would keep the model alive after `close`
-        if loaded.is_asynchronous:
-            self._admission.spare_a_thread()  # the card idles whenever the device thread waits for a core
         intake = await asyncio.to_thread(Intake, loaded, self._config)
         # Compiles the chat template. Its complaints are for a real request to hear.
         with suppress(InvalidRequest):
@@ -149,7 +152,7 @@ class Frontend:
             while outcome == "aborted":
                 await inbox.changed.wait()
                 inbox.changed.clear()
-                progress, inbox.progress = inbox.progress, []
+                progress, inbox.progress, inbox.num_unread = inbox.progress, [], 0
                 if error := progress[-1].error:
                     raise EngineError(error)
                 started = time.perf_counter()
@@ -204,12 +207,8 @@ class Frontend:
                 self._admission.release(inbox.pixel_bytes)
                 inbox.pixel_bytes = 0
             inbox.progress.append(step)
-            if (
-                inbox.wakes_each_step
-                or step.finish_reason
-                or step.error
-                or len(inbox.progress) >= CHECK_EVERY
-            ):
+            inbox.num_unread += len(step.tokens)
+            if inbox.wakes_each_step or step.finish_reason or step.error or inbox.num_unread >= CHECK_EVERY:
                 inbox.changed.set()
         metrics.trace.add(LOOP, "deliver", now, size=len(progress))
 

@@ -60,7 +60,9 @@ class Metrics:
         self.kv_usage = self._gauge("kv_cache_usage_ratio", "Share of KV blocks in use")
         self.stage = self._histogram("stage_seconds", "Time of one unit of work", "stage")
         self.first_token = self._histogram("time_to_first_token_seconds", "From arrival to the first token")
-        self.token_gap = self._histogram("time_between_tokens_seconds", "Between a request's steps")
+        self.token_gap = self._histogram(
+            "time_between_tokens_seconds", "Between deliveries of a request's tokens"
+        )
         self.loop_lag = self._histogram("event_loop_lag_seconds", "How late a timer on the event loop fires")
         self.busy = BusyClock()
         self._gauge("device_busy_seconds", "Time during which the device had work").set_function(

@@ -104,7 +104,7 @@ class ReplyWriter:
         self._num_tokens += len(tokens)
         delta = Delta(text, tokens, finish_reason=reason)
         if self._options.logprobs:
-            scores = [score for step in progress for score in step.logprobs or ()]
+            scores = [score for step in progress for score in step.logprobs]
             delta.logprobs = [
                 self._logprob(token, score) for token, score in zip(tokens, scores, strict=False)
             ]

@@ -13,9 +13,9 @@ from torch import Tensor
 
 from mmserve.backends.cache import CacheShape, KVCache
 from mmserve.backends.group import Group
-from mmserve.backends.portable import Backend, Replay, Stamp
+from mmserve.backends.portable import Backend, Replay, Stamp, Tuning
 from mmserve.errors import LoadError
-from mmserve.vision.kernels import Event
+from mmserve.vision.kernels import Event, SliceLimits
 
 ROW_BUCKETS = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 192, 256, 384, 512)
 # Of the memory left after the largest work. The rest is for fragmentation and for outsize images.
@@ -27,6 +27,18 @@ ORIGIN_LIFE_SECONDS = 10
 
 
 class Accelerator(Backend, ABC):
+    tuning = Tuning(
+        block_size=128,
+        max_num_seqs=128,
+        max_prefill_tokens=8192,
+        prefill_seconds=0.15,
+        decode_share=0.1,
+        slices=SliceLimits(batch_patches=16384, seconds=0.003, units=8),
+        is_asynchronous=True,
+        gather_seconds=0.01,
+        delivery_seconds=0.02,
+    )
+
     def __init__(self, index: int, dtype: torch.dtype | None, group: Group) -> None:
         self._api: Any = getattr(torch, self.name)
         first = index - group.rank
@@ -126,10 +138,13 @@ class Accelerator(Backend, ABC):
             self._origin = origin, time.perf_counter()
         return TimedEvent(self._recorded(enable_timing=True), *self._origin)
 
-    def adopt(self, tensor: Tensor, event: Event) -> None:
+    def adopt(self, tensors: list[Tensor], event: Event) -> None:
         stream = self._api.current_stream()
         stream.wait_event(event)
-        tensor.record_stream(stream)  # or the side stream could be given its memory while this one reads it
+        for tensor in tensors:
+            tensor.record_stream(
+                stream
+            )  # or the side stream could be given its memory while this one reads it
 
     def _recorded(self, enable_timing: bool) -> Event:
         event = self._api.Event(enable_timing=enable_timing)

@@ -3,6 +3,7 @@
 import importlib
 import inspect
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from typing import Any, ClassVar
 
 import torch
@@ -12,9 +13,8 @@ from torch import Tensor
 from mmserve.backends.accelerator import Accelerator
 from mmserve.backends.cache import Batch, CacheShape, KVCache, Read
 from mmserve.backends.group import Group
-from mmserve.backends.portable import Backend, Replay, Tuning
+from mmserve.backends.portable import Backend, Replay
 from mmserve.errors import LoadError
-from mmserve.vision.kernels import SliceLimits
 
 CAUSAL_WINDOW = (-1, 0)
 
@@ -64,17 +64,9 @@ class CudaBackend(Accelerator):
     name = "cuda"
     collectives = "nccl"
     visibility_variable = "CUDA_VISIBLE_DEVICES"
-    tuning = Tuning(
-        block_size=256,  # FlashAttention's pages are multiples of this
-        max_num_seqs=64,
-        max_prefill_tokens=8192,
-        prefill_seconds=0.15,
-        decode_share=0.1,
-        slices=SliceLimits(batch_patches=16384, seconds=0.003, units=8),
-        is_asynchronous=True,
-        gather_seconds=0.002,
-        delivery_seconds=0.02,
-    )
+    tuning = replace(
+        Accelerator.tuning, block_size=256, max_num_seqs=64
+    )  # FlashAttention's pages are multiples of 256
     ladders: ClassVar[Mapping[str, tuple[str, ...]]] = {
         "vision attention": ("portable",),
         "prefill attention": ("varlen", "portable"),

@@ -17,10 +17,10 @@ from torch import Tensor
 from mmserve.backends.accelerator import Accelerator
 from mmserve.backends.cache import Batch, CacheShape, KVCache, Read, Write
 from mmserve.backends.group import Group
-from mmserve.backends.portable import Replay, SummingLayer, Tuning
+from mmserve.backends.portable import Replay, SummingLayer
 from mmserve.errors import LoadError
 from mmserve.preflight import ASCEND_DEFAULTS, import_torch_npu
-from mmserve.vision.kernels import Activation, Layer, Norm, SliceLimits
+from mmserve.vision.kernels import Activation, Layer, Norm
 
 logger = logging.getLogger(__name__)
 
@@ -137,20 +137,10 @@ class NpuBackend(Accelerator):
     collectives = "hccl"
     visibility_variable = "ASCEND_RT_VISIBLE_DEVICES"
     padding_slot = -1  # the KV write skips it
-    tuning = Tuning(
-        block_size=128,
-        max_num_seqs=128,
-        max_prefill_tokens=8192,
-        prefill_seconds=0.15,
-        decode_share=0.1,
-        slices=SliceLimits(batch_patches=16384, seconds=0.003, units=8),
-        is_asynchronous=True,
-        gather_seconds=0.002,
-        delivery_seconds=0.02,
-    )
     ladders: ClassVar[Mapping[str, tuple[str, ...]]] = {
         **dict.fromkeys(
-            ("RMSNorm", "SwiGLU", "GELU", "rotary", "KV write", "vision attention"), ("fused", "portable")
+            ("RMSNorm", "LayerNorm", "SwiGLU", "GELU", "rotary", "KV write", "vision attention"),
+            ("fused", "portable"),
         ),
         "prefill attention": ("TND", "BSH", "portable"),
         "decode attention": ("TND graph", "BSH graph", "TND eager", "BSH eager", "portable eager"),
@@ -209,10 +199,22 @@ class NpuBackend(Accelerator):
 
     def activation(self, name: Activation) -> Layer:
         plain = super().activation(name)
-        if name != "gelu":
-            return plain
         # torch's own GELU computes the tanh form on this device, whichever is asked for.
-        return lambda x: plain(x) if self.rungs["GELU"] == "portable" else torch.ops.npu.npu_gelu(x)
+        if name == "gelu_tanh":
+            return plain
+        fused = torch.ops.npu.npu_gelu if name == "gelu" else torch.ops.npu.npu_fast_gelu
+        return lambda x: plain(x) if self.rungs["GELU"] == "portable" else fused(x)
+
+    def layer_norm(self, weight: Tensor, bias: Tensor, eps: float) -> Norm:
+        plain, gamma, beta = super().layer_norm(weight, bias, eps), self.place(weight), self.place(bias)
+
+        def norm(x: Tensor, residual: Tensor | None = None) -> tuple[Tensor, Tensor]:
+            if residual is None or self.rungs["LayerNorm"] == "portable":
+                return plain(x, residual)
+            normalised, _, _, total = torch.ops.npu.npu_add_layer_norm(x, residual, gamma, beta, eps, True)
+            return normalised, total
+
+        return norm
 
     def rms_norm(self, weight: Tensor, eps: float) -> Norm:
         plain, gamma = super().rms_norm(weight, eps), self.place(weight)

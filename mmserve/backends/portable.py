@@ -237,8 +237,8 @@ class Backend:
         """Like `record_event`, but timed, which costs more."""
         return FinishedEvent()
 
-    def adopt(self, tensor: Tensor, event: Event) -> None:
-        """Make a side-stream result, complete at `event`, safe to use on the current stream."""
+    def adopt(self, tensors: list[Tensor], event: Event) -> None:
+        """Make side-stream results, complete at `event`, safe to use on the current stream."""
 
 
 def run_eagerly(run: Callable[[], None], attends: bool) -> Replay:

@@ -1,5 +1,6 @@
 """Small workloads, one for each operation, whose results must agree between a back end and the portable one."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import accumulate
@@ -35,8 +36,9 @@ class Probes:
         self._shape = CacheShape(NUM_LAYERS, model.num_heads, model.num_kv_heads, model.head_dim)
         self.by_operation: dict[str, Callable[[], list[Tensor]]] = {
             "RMSNorm": self._rms_norm,
+            "LayerNorm": self._layer_norm,
             "SwiGLU": lambda: [backend.swiglu(self._input(9, 2 * shapes.mlp_width))],
-            "GELU": lambda: [backend.activation("gelu")(self._input(9, shapes.width))],
+            "GELU": self._gelu,
             "rotary": self._rotary,
             "KV write": self._kv_write,
             "vision attention": self._vision_attention,
@@ -67,6 +69,15 @@ class Probes:
         norm, head_norm = (self._backend.rms_norm(self._random(size), 1e-6) for size in (width, head_dim))
         x, residual = self._input(9, width), self._input(9, width)
         return [norm(x)[0], *norm(x, residual), head_norm(self._qkv(9)[:, 1:])[0]]
+
+    def _layer_norm(self) -> list[Tensor]:
+        width = math.prod(self._shapes.vision_heads or [self._shapes.width])
+        norm = self._backend.layer_norm(self._random(width), self._random(width), 1e-6)
+        return list(norm(self._input(9, width), self._input(9, width)))
+
+    def _gelu(self) -> list[Tensor]:
+        x = self._input(9, self._shapes.width)
+        return [self._backend.activation("gelu")(x), self._backend.activation("quick_gelu")(x)]
 
     def _rotary(self) -> list[Tensor]:
         rotate = self._backend.rotation(self._angles(9))

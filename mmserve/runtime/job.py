@@ -1,7 +1,6 @@
 """What crosses between the event loop and the device thread."""
 
 from dataclasses import dataclass, field
-from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -47,10 +46,13 @@ class Job:
     embeddings: Tensor | None = None  # [image tokens, width]; kept to the end, for preemption
 
 
-class Progress(NamedTuple):
+@dataclass(slots=True)
+class Progress:
+    """What a request has gained since it last heard."""
+
     request_id: int
     tokens: list[int]
-    logprobs: list[RawLogprobs] | None = None
+    logprobs: list[RawLogprobs] = field(default_factory=list)
     finish_reason: FinishReason | None = None
     error: str | None = None
     predicted: tuple[int, int] = (0, 0)  # the prediction's tokens so far: (accepted, rejected)

@@ -9,6 +9,7 @@ from torch import Tensor
 from mmserve.backends.portable import Tuning
 from mmserve.metrics import Metrics
 from mmserve.runtime.job import Job, Progress, RawLogprobs
+from mmserve.runtime.outbox import Outbox
 from mmserve.runtime.runner import Runner
 from mmserve.runtime.sampler import NOT_A_NUMBER
 from mmserve.runtime.timeline import Timeline
@@ -50,13 +51,13 @@ class Pipeline:
         deliver: Callable[[list[Progress]], None],
     ) -> None:
         self._scheduler, self._runner, self._encoder = scheduler, runner, encoder
-        self._overlap, self._metrics, self._deliver = overlap, metrics, deliver
+        self._overlap, self._metrics = overlap, metrics
         self._timeline, self._tuning = timeline, tuning
         self._jobs: dict[int, Job] = {}
         self._step: Step | None = None
         self._result: Result | None = None
-        self._outbox: list[Progress] = []
-        self._delivery_due = 0.0
+        self._outbox = Outbox(deliver, tuning.delivery_seconds)
+        self._batch_is_steady = False
         self._stage_seconds = {
             stage: metrics.stage.labels(stage) for stage in ("encode", "prefill", "decode")
         }
@@ -85,12 +86,9 @@ class Pipeline:
         self._take_in()
         selection = self._scheduler.select()
         running = self._step
-        if (
-            running
-            and selection
-            and running.plan.is_decode
-            and running.selection.sequences == selection.sequences
-        ):
+        goes_on = running and selection and running.selection.sequences == selection.sequences
+        # Where replies end at nearly every step, the guess would be wasted.
+        if running and goes_on and running.plan.is_decode and self._batch_is_steady:
             self._runner.anticipate(running.plan)
         # With overlap, the device is idle from the end of this wait to the launch: keep that stretch short.
         self._finish_step()
@@ -145,7 +143,9 @@ class Pipeline:
         chosen = sampler.read_tokens(plan)
         if min(map(min, chosen)) == NOT_A_NUMBER:
             self._fail_unsound(step, chosen)
+        num_running = len(self._scheduler.running)
         committed = self._scheduler.commit(step.selection, plan, chosen, seconds)
+        self._batch_is_steady = len(self._scheduler.running) == num_running
         logprobs = {}
         if not sampler.scoring_rows.isdisjoint(plan.rows):
             for entry, sequence, tokens in committed:
@@ -165,8 +165,11 @@ class Pipeline:
         encoder = self._encoder
         if not (encoder and encoder.has_work):
             return
-        patience = self._tuning.gather_seconds * len(selection.sequences) if selection else 0.0
-        if encoder.can_launch() and not encoder.is_gathering(patience) and self._scheduler.may_encode():
+        streams = len(selection.sequences) if selection else 0
+        is_due = encoder.can_launch() and not encoder.is_gathering(
+            self._tuning.gather_seconds * streams, streams
+        )
+        if is_due and self._scheduler.may_encode():
             started = time.perf_counter()
             self._metrics.busy.set(True)
             with self._timeline.launching(VISION, "encode"):
@@ -186,31 +189,19 @@ class Pipeline:
     def _fail(self, request_id: int, reason: str) -> None:
         if request_id in self._jobs:
             self.abort(request_id)
-            self._outbox.append(Progress(request_id, [], error=reason))
-            self._delivery_due = 0.0
+            self._outbox.fail(request_id, reason)
 
     def _report(self) -> None:
         result, self._result = self._result, None
         if result:
             for entry, sequence, tokens in result.committed:
-                logprobs, predicted = (
-                    result.logprobs.get(entry),
-                    (sequence.num_accepted, sequence.num_rejected),
-                )
-                self._outbox.append(
-                    Progress(sequence.id, tokens, logprobs, sequence.finish_reason, None, predicted)
-                )
+                self._outbox.add(sequence, tokens, result.logprobs.get(entry), is_first=not result.is_decode)
                 if sequence.finish_reason:
                     del self._jobs[sequence.id]
-                if sequence.finish_reason or not result.is_decode:
-                    self._delivery_due = 0.0
             if result.is_decode:
-                self._decode_tokens.inc(sum(len(tokens) for _, _, tokens in result.committed))
+                self._decode_tokens.inc(sum([len(tokens) for _, _, tokens in result.committed]))
             self._stage_seconds["decode" if result.is_decode else "prefill"].observe(result.seconds)
-        now, decodes_on = time.perf_counter(), self._step and self._step.plan.is_decode
-        if self._outbox and (now >= self._delivery_due or not decodes_on):
-            self._deliver(self._outbox)
-            self._outbox, self._delivery_due = [], now + self._tuning.delivery_seconds
+        self._outbox.send(more_is_coming=self._step is not None and self._step.plan.is_decode)
         if preemptions := self._scheduler.num_preemptions:
             self._metrics.preemptions.inc(preemptions)
             self._scheduler.num_preemptions = 0

@@ -179,7 +179,8 @@ class Runner:
             first, last = job.prompt.image_indices.searchsorted([start, end]).tolist()
             if job.embeddings is not None and first < last:
                 image_places.append(job.prompt.image_indices[first:last] - start + place)
-                embeddings.append(job.embeddings[first:last])
+                is_whole = last - first == len(job.prompt.image_indices)
+                embeddings.append(job.embeddings if is_whole else job.embeddings[first:last])
         staging = Staging(self._arena, self._fields(len(rows), 1, sum(lengths), sum(map(len, image_places))))
         self._stage_places(staging, rows, lengths, np.concatenate([np.arange(*span) for span in spans]))
         staging.host["tokens"][:] = list(chain.from_iterable(plan.tokens))

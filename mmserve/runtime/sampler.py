@@ -63,6 +63,7 @@ class Sampler:
             return torch.zeros(shape, dtype=dtype, device=backend.device)
 
         self._counts, self._bias = zeros(max_rows + 1, vocab_size), zeros(max_rows + 1, vocab_size)
+        self._count_rows = self._counts.unbind()  # once: every call into torch gives up the GIL
         self._in_prompt = zeros(max_rows + 1, vocab_size, dtype=torch.bool)
         self._logits = zeros(max_places, vocab_size, dtype=backend.dtype)
         self._scores = zeros(max_places * vocab_size + 1)  # the last element takes the padding bans
@@ -71,7 +72,7 @@ class Sampler:
         self._tokens = zeros(max_places, dtype=torch.int64)
         self._logprobs = zeros(max_places, 1 + 2 * self._num_top)  # chosen, top ids, top values
         self._host_tokens = backend.host_buffer(self._tokens.shape, torch.int64)
-        self._token_array = self._host_tokens.numpy()  # once: every call into torch gives up the GIL
+        self._token_array = self._host_tokens.numpy()
         self._host_logprobs = backend.host_buffer(self._logprobs.shape, torch.float32)
 
     def open_row(self, row: int, job: Job) -> None:
@@ -86,9 +87,9 @@ class Sampler:
         if options.repetition_penalty != 1:
             self._in_prompt[row].copy_(upload(self._histogram(job.prompt.tokens) > 0))
         if options.adjusts_logits and sequence.num_generated:
-            self._counts[row].copy_(upload(self._histogram(sequence.tokens[sequence.num_prompt :])))
+            self._count_rows[row].copy_(upload(self._histogram(sequence.tokens[sequence.num_prompt :])))
         elif options.adjusts_logits:
-            self._counts[row].zero_()
+            self._count_rows[row].zero_()
         for rows, is_member in (
             (self.adjusting_rows, options.adjusts_logits),
             (self.sampling_rows, not options.is_greedy),

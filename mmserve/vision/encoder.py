@@ -6,18 +6,21 @@ from collections import deque
 from collections.abc import Hashable
 from dataclasses import dataclass, field
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from mmserve.vision.cache import EmbeddingCache
 from mmserve.vision.kernels import Event, Kernels, SliceLimits
-from mmserve.vision.tower import PreparedImage, Resumable, Tile, Tower
+from mmserve.vision.tower import PreparedImage, Resumable, Tile, Tower, join_rows
 
 logger = logging.getLogger(__name__)
 
-# One slice runs while the next is launched; any more would only queue ahead of decode.
-MAX_SLICES_IN_FLIGHT = 2
+# Enough for the card to go on encoding while the host launches a prefill pass.
+MAX_SLICES_IN_FLIGHT = 16
+FULL_ENOUGH = 0.75
+
+
+Results = dict[int, Tensor | Exception]
 
 
 @dataclass(eq=False)
@@ -38,7 +41,9 @@ class Encoder:
         self._jobs: dict[int, Job] = {}
         self._batch: Resumable[None] | None = None
         self._slices: deque[Event] = deque()
-        self._launched: dict[int, tuple[Tensor | Exception, Event]] = {}
+        # By request. Results share the event that ends their slice.
+        self._results: Results = {}
+        self._launched: deque[tuple[Event, Results]] = deque()
 
     @property
     def has_work(self) -> bool:
@@ -55,10 +60,12 @@ class Encoder:
         if not job.missing:
             with self._kernels.side_stream():
                 self._complete(request_id, job)
+                self._release_results(self._kernels.record_event())
 
     def discard(self, request_id: int) -> None:
         self._jobs.pop(request_id, None)
-        self._launched.pop(request_id, None)
+        for _, results in self._launched:
+            results.pop(request_id, None)
         if not self._jobs:
             self._batch = None
 
@@ -70,12 +77,14 @@ class Encoder:
     def can_launch(self) -> bool:
         return bool(self._jobs) and self.slices_in_flight() < MAX_SLICES_IN_FLIGHT
 
-    def is_gathering(self, patience: float) -> bool:
-        """Whether the next batch would be under half full, and nothing in it has waited `patience` seconds."""
-        if self._batch or time.perf_counter() - next(iter(self._jobs.values())).added >= patience:
+    def is_gathering(self, patience: float, enough_requests: int) -> bool:
+        """Whether the next batch would have much room and few requests, none `patience` seconds old."""
+        if self._batch or len(self._jobs) >= enough_requests:
+            return False
+        if time.perf_counter() - next(iter(self._jobs.values())).added >= patience:
             return False
         patches = sum(len(tile.patches) for job in self._jobs.values() for tile in job.missing.values())
-        return 2 * patches < self._limits.batch_patches
+        return patches < FULL_ENOUGH * self._limits.batch_patches
 
     def launch_slice(self) -> None:
         deadline = time.perf_counter() + self._limits.seconds
@@ -88,7 +97,8 @@ class Encoder:
                     self._batch = None
                 if not self._jobs or time.perf_counter() > deadline:
                     break
-            self._slices.append(self._kernels.record_event())
+            self._slices.append(event := self._kernels.record_event())
+        self._release_results(event)
 
     def wait(self) -> None:
         """Block until the oldest running slice is done."""
@@ -97,12 +107,12 @@ class Encoder:
 
     def collect(self) -> list[tuple[int, Tensor | Exception]]:
         """Each finished request's embeddings, [tokens, width], ready for the main stream; or its failure."""
-        done = [(request_id, *entry) for request_id, entry in self._launched.items() if entry[1].query()]
-        for request_id, result, event in done:
-            del self._launched[request_id]
-            if isinstance(result, Tensor):
-                self._kernels.adopt(result, event)
-        return [(request_id, result) for request_id, result, _ in done]
+        done: list[tuple[int, Tensor | Exception]] = []
+        while self._launched and self._launched[0][0].query():
+            event, results = self._launched.popleft()
+            self._kernels.adopt([result for result in results.values() if isinstance(result, Tensor)], event)
+            done += results.items()
+        return done
 
     def _pack(self) -> dict[Hashable, Tile]:
         batch: dict[Hashable, Tile] = {}
@@ -122,7 +132,7 @@ class Encoder:
     def _encode_batch(self) -> Resumable[None]:
         batch = self._pack()
         try:
-            patches = torch.from_numpy(np.concatenate([tile.patches for tile in batch.values()]))
+            patches = torch.from_numpy(join_rows([tile.patches for tile in batch.values()]))
             grids = [tile.grid for tile in batch.values()]
             outputs = yield from self._tower.encode(self._kernels.upload(patches), grids)
         except Exception as error:  # if the device itself has failed, the next step will say so
@@ -158,4 +168,9 @@ class Encoder:
 
     def _finish(self, request_id: int, result: Tensor | Exception) -> None:
         del self._jobs[request_id]
-        self._launched[request_id] = (result, self._kernels.record_event())
+        self._results[request_id] = result
+
+    def _release_results(self, event: Event) -> None:
+        if self._results:
+            self._launched.append((event, self._results))
+            self._results = {}

@@ -5,6 +5,7 @@ A cell is the square of patches that becomes one embedding.
 
 import math
 from collections.abc import Mapping
+from functools import lru_cache
 from typing import Annotated, Any
 
 import msgspec
@@ -18,6 +19,7 @@ from mmserve.vision.tower import OptionError, PreparedImage, Tile, Tower, parse_
 MAX_ASPECT_RATIO = 200
 # A request may raise the checkpoint's pixel budget this far.
 MAX_REQUESTED_CELLS = 4096
+REMEMBERED_GRIDS = 256
 
 Pixels = Annotated[int, msgspec.Meta(ge=1)]
 
@@ -59,6 +61,8 @@ class NativeTower(Tower):
         self.patch_size: int = vision.patch_size
         self.merge: int = vision.spatial_merge_size  # a cell's side, in patches
         self.cell_size = self.patch_size * self.merge
+        # The device thread finds there what the pool has just worked out.
+        self.coordinates = lru_cache(REMEMBERED_GRIDS)(self._coordinates)
         for name, value in (("patch_size", self.patch_size), ("merge_size", self.merge)):
             require(f"the preprocessor's {name}", preprocessor.get(name, value), value)
         self._resample = Resampling(preprocessor.get("resample", Resampling.BICUBIC))
@@ -78,12 +82,12 @@ class NativeTower(Tower):
         """The cells' indices in reading order, in the order in which the ViT takes them."""
         return np.arange(rows * columns)
 
-    def coordinates(self, grid: tuple[int, int]) -> NDArray[np.int64]:
+    def _coordinates(self, grid: tuple[int, int]) -> NDArray[np.int32]:
         """The row and column of each of a tile's patches, [patches, 2]. A cell's patches are adjacent."""
         rows, columns = grid[0] // self.merge, grid[1] // self.merge
         cells = np.stack(np.divmod(self.cell_order(rows, columns), columns), axis=1)
         within = np.stack(np.divmod(np.arange(self.merge**2), self.merge), axis=1)
-        return np.reshape(cells[:, None] * self.merge + within, (-1, 2))
+        return np.reshape(cells[:, None] * self.merge + within, (-1, 2)).astype(np.int32)
 
     def cell_counts(self, grids: list[tuple[int, int]]) -> list[int]:
         return [math.prod(grid) // self.merge**2 for grid in grids]

@@ -85,6 +85,12 @@ def require(name: str, value: Any, *supported: Any) -> None:
         raise ValueError(f"{name} is {value!r}; supported: {', '.join(map(repr, supported))}")
 
 
+def join_rows(arrays: list[NDArray[Any]]) -> NDArray[Any]:
+    """`np.concatenate` would give up the GIL for each array, and the device thread would wait to get it back."""
+    joined = bytearray().join([np.ascontiguousarray(array).data for array in arrays])
+    return np.frombuffer(joined, arrays[0].dtype).reshape(-1, *arrays[0].shape[1:])
+
+
 def cut_into_tiles(image: Image, tile_size: int, patch_size: int) -> list[Tile]:
     """Square tiles in reading order, from an image whose sides are multiples of `tile_size`."""
     side = tile_size // patch_size

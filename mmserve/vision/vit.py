@@ -96,12 +96,12 @@ class Vit:
         x: [patches, width], packed. coordinates: [patches, 2] float32 rows and columns, for RoPE.
         """
         kernels, heads, scale = self._kernels, self._shape.num_heads, self._head_dim**-0.5
-        rotate, residual = None, None
+        rotate, residual, qkv_size = None, None, (len(x), 3 * heads, -1)
         if coordinates is not None:
             rotate = kernels.rotation((coordinates[:, :, None] * self._frequencies).flatten(1))
         for index, layer in enumerate(self._layers):
             x, residual = layer.attention_norm(x, residual)
-            qk, v = layer.qkv(x).view(len(x), 3 * heads, -1).split(2 * heads, dim=1)
+            qk, v = layer.qkv(x).view(qkv_size).split_with_sizes([2 * heads, heads], 1)
             q, k = (rotate(qk) if rotate else qk).chunk(2, dim=1)
             runs = windows.lengths if windows and index not in windows.global_layers else lengths
             x = layer.out(kernels.segment_attention(q, k, v, runs, scale).flatten(1))

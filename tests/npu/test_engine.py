@@ -134,18 +134,19 @@ async def test_tokens_wait_for_company_but_not_the_first_or_last(npu_engine, npu
         assert [len(delta.token_ids) async for delta in stream] == [1, 9]
 
 
-async def test_a_small_image_waits_only_while_streams_run(npu_engine, npu_vlm, monkeypatch):
+async def test_a_small_image_waits_only_while_streams_outnumber_it(npu_engine, npu_vlm, monkeypatch):
     monkeypatch.setattr(NpuBackend, "tuning", replace(NpuBackend.tuning, gather_seconds=3600))
     one_tile = {"max_tokens": 1, "mm_processor_kwargs": {"do_image_splitting": False}}
     async with npu_engine(npu_vlm, drafts=False, loop_guard=False) as engine:
-        stream = engine.stream(CONVERSATIONS[0], max_tokens=400, ignore_eos=True)
-        await anext(stream)
+        stream, other = (engine.stream(CONVERSATIONS[0], max_tokens=400, ignore_eos=True) for _ in range(2))
+        await asyncio.gather(anext(stream), anext(other))
         small = asyncio.create_task(engine.chat(CONVERSATIONS[1], **one_tile))
         for _ in range(20):
             await anext(stream)
         assert not small.done()
-        await stream.aclose()
+        await other.aclose()
         assert (await small).usage.completion_tokens == 1
+        await stream.aclose()
 
 
 async def test_nothing_is_captured_or_reserved_after_ready(npu_engine, npu_vlm):

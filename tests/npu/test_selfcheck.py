@@ -38,6 +38,8 @@ def test_every_rung_agrees(card, dtype):
         ("npu_add_rms_norm", "RMSNorm"),
         ("npu_swiglu", "SwiGLU"),
         ("npu_gelu", "GELU"),
+        ("npu_fast_gelu", "GELU"),
+        ("npu_add_layer_norm", "LayerNorm"),
         ("npu_rotary_mul", "rotary"),
         ("npu_fusion_attention", "vision attention"),
         (ATTENTION, "prefill attention"),

@@ -11,7 +11,7 @@ from torch import Tensor
 from mmserve.vision.kernels import Kernels, Weights
 from mmserve.vision.native import NativeTower, rope_theta
 from mmserve.vision.siglip import Siglip
-from mmserve.vision.tower import Resumable
+from mmserve.vision.tower import Resumable, join_rows
 from mmserve.vision.vit import VitShape, load_layer_norm, load_norm, load_projector
 
 DEFAULT_AREA = (384**2, 1536**2)
@@ -48,7 +48,7 @@ class PaddleOcrVlTower(NativeTower):
 
     def encode(self, patches: Tensor, grids: list[tuple[int, int]]) -> Resumable[list[Tensor]]:
         lengths, side = [math.prod(grid) for grid in grids], self._siglip.side
-        places = np.concatenate([self.coordinates(grid) for grid in grids])
+        places = join_rows([self.coordinates(grid) for grid in grids])
         in_table = ((places + 0.5) * side / np.repeat(grids, lengths, axis=0) - 0.5).clip(0, side - 1)
         both = self._kernels.upload(torch.from_numpy(np.stack([places, in_table], dtype=np.float32)))
         x = self._siglip.embed(patches) + self._interpolate_positions(both[1])

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from mmserve.vision.kernels import Kernels, Weights
 from mmserve.vision.native import NativeTower, rope_theta
-from mmserve.vision.tower import PreparedImage, Resumable
+from mmserve.vision.tower import PreparedImage, Resumable, join_rows
 from mmserve.vision.vit import LayerNames, PatchEmbedding, Vit, VitShape, Windows, load_norm, load_projector
 
 DEFAULT_AREA = (4 * 28**2, 1280 * 28**2)
@@ -52,7 +52,7 @@ class Qwen2VlTower(NativeTower):
         return None
 
     def encode(self, patches: Tensor, grids: list[tuple[int, int]]) -> Resumable[list[Tensor]]:
-        coordinates = np.concatenate([self.coordinates(grid) for grid in grids], dtype=np.float32)
+        coordinates = join_rows([self.coordinates(grid) for grid in grids]).astype(np.float32)
         x = yield from self._vit.run(
             self._embed(patches),
             [math.prod(grid) for grid in grids],

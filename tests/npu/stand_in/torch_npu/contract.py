@@ -16,7 +16,9 @@ import torch
 
 VERSION = "2.10.0.post4"
 OPERATORS = (
+    "npu_add_layer_norm",
     "npu_add_rms_norm",
+    "npu_fast_gelu",
     "npu_fused_infer_attention_score",
     "npu_fusion_attention",
     "npu_gelu",

@@ -160,6 +160,20 @@ def npu_add_rms_norm(x1, x2, gamma, epsilon=1e-6):
     return *npu_rms_norm(total, gamma, epsilon), total
 
 
+def npu_add_layer_norm(x1, x2, gamma, beta, epsilon=1e-5, additional_output=False):
+    require(x1.shape == x2.shape and gamma.shape == beta.shape == x1.shape[-1:], "shapes differ")
+    require(x1.dtype == x2.dtype == gamma.dtype == beta.dtype, "dtypes differ")
+    if x1.is_meta:
+        return None
+    total = x1 + x2
+    y, mean, rstd = torch.native_layer_norm(total.float(), gamma.shape, gamma.float(), beta.float(), epsilon)
+    return y.to(x1.dtype), mean, rstd, total if additional_output else torch.full_like(total, torch.nan)
+
+
+def npu_fast_gelu(x):
+    return None if x.is_meta else (x.float() * torch.sigmoid(1.702 * x.float())).to(x.dtype)
+
+
 def npu_swiglu(x, dim=-1):
     require(x.is_contiguous() and x.shape[dim] % 2 == 0, "the input is contiguous, with two halves")
     if x.is_meta:

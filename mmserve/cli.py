@@ -57,9 +57,15 @@ async def run_serve(args: argparse.Namespace) -> bool:
     import_torch_npu()
     from mmserve.server.run import serve
 
-    await serve(
-        args.model, EngineConfig(**settings(args, EngineConfig)), ServerConfig(**settings(args, ServerConfig))
-    )
+    engine_config = EngineConfig(**settings(args, EngineConfig))
+    config, scale = ServerConfig(**settings(args, ServerConfig)), ScaleConfig(**settings(args, ScaleConfig))
+    count = scale.data_parallel_size or 1
+    if count > 1 or scale.ray_address:
+        from mmserve.server.replicas.run import serve_replicas
+
+        await serve_replicas(args.model, engine_config, config, count, scale.ray_address)
+    else:
+        await serve(args.model, engine_config, config)
     return True
 
 

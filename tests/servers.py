@@ -17,6 +17,7 @@ MMSERVE = [sys.executable, "-m", "mmserve"]
 class Server:
     url: str
     process: subprocess.Popen
+    headers: dict = field(default_factory=dict)
     statuses_before_ready: set = field(default_factory=set)
 
     @property
@@ -24,7 +25,7 @@ class Server:
         return httpx.URL(self.url).port
 
     def metrics(self):
-        text = httpx.get(f"{self.url}/metrics").raise_for_status().text
+        text = httpx.get(f"{self.url}/metrics", headers=self.headers).raise_for_status().text
         samples = [sample for family in text_string_to_metric_families(text) for sample in family.samples]
         return {":".join([s.name.removeprefix("mmserve_"), *s.labels.values()]): s.value for s in samples}
 
@@ -42,9 +43,11 @@ def wait_until(condition, seconds=60):
 
 
 @contextmanager
-def serving(model, *flags, command=MMSERVE, log=None):
+def serving(model, *flags, command=MMSERVE, log=None, env=None):
     port = free_port()
-    process = subprocess.Popen([*command, "serve", str(model), "--port", str(port), *flags], stderr=log)
+    process = subprocess.Popen(
+        [*command, "serve", str(model), "--port", str(port), *flags], stderr=log, env=env
+    )
     server = Server(f"http://127.0.0.1:{port}", process)
 
     def is_ready():

@@ -6,24 +6,21 @@ from collections.abc import Callable
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
-from starlette.middleware import Middleware
-from starlette.requests import ClientDisconnect, Request
+from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
 
-from mmserve.errors import EngineError, InvalidRequest
 from mmserve.frontend import Frontend
 from mmserve.messages import image_parts
 from mmserve.request import Options
 from mmserve.server import wire
-from mmserve.server.connection import EventStream, while_connected
-from mmserve.server.door import RETRY_LATER, Door, read_json
+from mmserve.server.connection import EventStream, delta_events, while_connected
+from mmserve.server.door import behind_door, read_json
 from mmserve.server.media import MediaFetcher
-from mmserve.server.replies import ChatFormat, CompletionFormat, Format, Json, error_response, json_response
+from mmserve.server.replies import ChatFormat, CompletionFormat, Format, Json, json_response
 from mmserve.server.settings import ServerConfig
 from mmserve.server.sglang import GenerateFormat, parse_generate
 
-CLIENT_CLOSED_REQUEST = 499
 Parse = Callable[[Json], wire.Call]
 
 
@@ -97,21 +94,7 @@ class Api:
         deltas = self._frontend.generate(call.source, options)
         # A bad request fails here, while it can still get a status of its own.
         await while_connected(request, anext(deltas))
-        return EventStream(deltas, form, call.include_usage)
-
-    async def report(self, request: Request, error: Exception) -> Response:
-        match error:
-            case ClientDisconnect():
-                return error_response(CLIENT_CLOSED_REQUEST, "the client hung up")
-            case InvalidRequest():
-                return error_response(400, str(error), error.param)
-            case HTTPException():
-                return error_response(error.status_code, error.detail, headers=error.headers)
-            case EngineError() if not self._frontend.is_ready:
-                return error_response(503, str(error), headers=RETRY_LATER)
-            case EngineError():
-                return error_response(500, str(error))
-        return error_response(500, "internal error; see the server's log")
+        return EventStream(delta_events(deltas, form, call.include_usage), deltas)
 
 
 def create_app(frontend: Frontend, model: str, config: ServerConfig) -> Starlette:
@@ -128,9 +111,4 @@ def create_app(frontend: Frontend, model: str, config: ServerConfig) -> Starlett
         Route("/health_generate", api.health),
         Route("/get_model_info", api.model_info),
     ]
-    errors = (ClientDisconnect, InvalidRequest, HTTPException, EngineError, Exception)
-    return Starlette(
-        routes=routes,
-        middleware=[Middleware(Door, config)],
-        exception_handlers=dict.fromkeys(errors, api.report),
-    )
+    return behind_door(routes, config, lambda: frontend.is_ready)

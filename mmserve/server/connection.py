@@ -1,7 +1,7 @@
 """Ties a request's work to its connection, so that a hang-up frees it."""
 
 import asyncio
-from collections.abc import AsyncGenerator, Coroutine
+from collections.abc import AsyncGenerator, AsyncIterator, Coroutine
 from contextlib import aclosing, suppress
 from typing import Any, TypeVar
 
@@ -14,6 +14,7 @@ from mmserve.request import Delta
 from mmserve.server import replies
 
 T = TypeVar("T")
+EVENT_STREAM = "text/event-stream"
 
 
 async def while_connected(request: Request, work: Coroutine[Any, Any, T]) -> T:
@@ -38,26 +39,25 @@ async def while_connected(request: Request, work: Coroutine[Any, Any, T]) -> T:
 class EventStream(StreamingResponse):
     """Closes the request's generator however the response ends; Starlette would leave that to the collector."""
 
-    def __init__(
-        self, deltas: AsyncGenerator[Delta, None], form: replies.Format, include_usage: bool
-    ) -> None:
-        self._deltas, self._form, self._include_usage = deltas, form, include_usage
-        super().__init__(
-            self._events(), headers={"Cache-Control": "no-cache"}, media_type="text/event-stream"
-        )
+    def __init__(self, events: AsyncIterator[bytes], source: AsyncGenerator[Any, None]) -> None:
+        self._source = source
+        super().__init__(events, headers={"Cache-Control": "no-cache"}, media_type=EVENT_STREAM)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        async with aclosing(self._deltas):
+        async with aclosing(self._source):
             with suppress(ClientDisconnect):
                 await while_connected(Request(scope, receive), self.stream_response(send))
 
-    async def _events(self) -> AsyncGenerator[bytes, None]:
-        for chunk in self._form.opening_chunks():
-            yield replies.event(chunk)
-        try:
-            async for delta in self._deltas:
-                if delta.text or delta.logprobs or delta.finish_reason:
-                    yield b"".join(map(replies.event, self._form.chunks(delta, self._include_usage)))
-        except EngineError as error:
-            yield replies.event(replies.error_body(500, str(error)))
-        yield replies.DONE
+
+async def delta_events(
+    deltas: AsyncIterator[Delta], form: replies.Format, include_usage: bool
+) -> AsyncIterator[bytes]:
+    for chunk in form.opening_chunks():
+        yield replies.event(chunk)
+    try:
+        async for delta in deltas:
+            if delta.text or delta.logprobs or delta.finish_reason:
+                yield b"".join(map(replies.event, form.chunks(delta, include_usage)))
+    except EngineError as error:
+        yield replies.event(replies.error_body(500, str(error)))
+    yield replies.DONE

@@ -1,21 +1,27 @@
-"""What every request passes before it is parsed: the key, the queue's limits, and the limits on its body."""
+"""What every request passes: the key, the limits on the queue and on its body, and errors turned into JSON."""
 
 import asyncio
 import codecs
 import hmac
+from collections.abc import AsyncIterator, Callable
 from typing import Any
 
 import msgspec
+from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
-from starlette.requests import Request
+from starlette.middleware import Middleware
+from starlette.requests import ClientDisconnect, Request
+from starlette.responses import Response
+from starlette.routing import Route
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from mmserve.errors import InvalidRequest
-from mmserve.server.replies import error_response
+from mmserve.errors import EngineError, InvalidRequest
+from mmserve.server.replies import INTERNAL_ERROR, error_response
 from mmserve.server.settings import ServerConfig
 
 OPEN_PATHS = ("/health", "/health_generate")
 RETRY_LATER = {"Retry-After": "5"}
+CLIENT_CLOSED_REQUEST = 499
 
 
 class Ticket:
@@ -75,29 +81,60 @@ class Door:
         return scheme.lower() == b"bearer" and hmac.compare_digest(given, self.config.api_key.encode())
 
 
-async def read_json(request: Request, config: ServerConfig) -> dict[str, Any]:
-    """The body's fields, without those that are null. The content type is not looked at."""
+def behind_door(routes: list[Route], config: ServerConfig, can_serve: Callable[[], bool]) -> Starlette:
+    """An `EngineError` is the request's own (500) if `can_serve()`, and otherwise worth a retry (503)."""
+
+    async def report(request: Request, error: Exception) -> Response:
+        match error:
+            case ClientDisconnect():
+                return error_response(CLIENT_CLOSED_REQUEST, "the client hung up")
+            case InvalidRequest():
+                return error_response(400, str(error), error.param)
+            case HTTPException():
+                return error_response(error.status_code, error.detail, headers=error.headers)
+            case EngineError() if not can_serve():
+                return error_response(503, str(error), headers=RETRY_LATER)
+            case EngineError():
+                return error_response(500, str(error))
+        return error_response(500, INTERNAL_ERROR)
+
+    errors = (ClientDisconnect, InvalidRequest, HTTPException, EngineError, Exception)
+    return Starlette(
+        routes=routes, middleware=[Middleware(Door, config)], exception_handlers=dict.fromkeys(errors, report)
+    )
+
+
+async def read_chunks(request: Request, config: ServerConfig) -> AsyncIterator[bytes]:
+    """The body, within the limits on its size and on the time to send it."""
     ticket: Ticket = request.scope["ticket"]
     ticket.check_room(int(request.headers.get("content-length", 0)))
+    deadline, chunks = asyncio.get_running_loop().time() + config.upload_seconds, request.stream()
+    while True:
+        try:
+            async with asyncio.timeout_at(deadline):
+                chunk = await anext(chunks, None)
+        except TimeoutError:
+            message = f"the body took over {config.upload_seconds:g} s to arrive; send less, or raise --upload-seconds"
+            raise HTTPException(408, message, {"Connection": "close"}) from None
+        if chunk is None:
+            return
+        ticket.claim(len(chunk))
+        yield chunk
+
+
+async def read_json(request: Request, config: ServerConfig) -> dict[str, Any]:
+    """The body's fields, without those that are null. The content type is not looked at."""
     body, num_items = bytearray(), 0
-    try:
-        async with asyncio.timeout(config.upload_seconds):
-            async for chunk in request.stream():
-                ticket.claim(len(chunk))
-                body += chunk
-                # Small values take tens of times their size once decoded, and hold up the event loop.
-                # Looking first is a fast scan, which is all that base64 needs.
-                num_items += sum(chunk.count(mark) for mark in (b",", b"[", b"{") if mark in chunk)
-                if num_items > config.max_json_items:
-                    raise HTTPException(
-                        413,
-                        f"the request has over {config.max_json_items} items; send fewer, or raise --max-json-items",
-                    )
-    except TimeoutError:
-        message = (
-            f"the body took over {config.upload_seconds:g} s to arrive; send less, or raise --upload-seconds"
-        )
-        raise HTTPException(408, message, {"Connection": "close"}) from None
+    async for chunk in read_chunks(request, config):
+        body += chunk
+        # Small values take tens of times their size once decoded, and hold up the event loop.
+        # Looking first is a fast scan, which is all that base64 needs.
+        num_items += sum(chunk.count(mark) for mark in (b",", b"[", b"{") if mark in chunk)
+        if num_items > config.max_json_items:
+            raise HTTPException(
+                413,
+                f"the request has over {config.max_json_items} items; send fewer, or raise --max-json-items",
+            )
     if body.startswith(codecs.BOM_UTF8):
         del body[: len(codecs.BOM_UTF8)]
     return {

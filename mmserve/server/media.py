@@ -6,7 +6,7 @@ from urllib.parse import unquote
 
 import httpx
 
-from mmserve.errors import InvalidRequest
+from mmserve.errors import InvalidRequest, LoadError
 from mmserve.messages import ImagePart, Link
 from mmserve.server.door import Ticket
 from mmserve.server.settings import ServerConfig
@@ -24,6 +24,8 @@ class MediaFetcher:
         self._hosts = {host.lower() for host in config.allowed_media_domains or ()}
         folder = config.allowed_local_media_path
         self._folder = Path(folder).expanduser().resolve() if folder else None
+        if self._folder and not self._folder.is_dir():
+            raise LoadError(f"--allowed-local-media-path is {folder}, which is not a folder")
         self._seconds = config.upload_seconds
         # A bare transport: unlike a client it keeps no cookies between callers, and follows no redirect itself.
         self._transport = httpx.AsyncHTTPTransport() if self._hosts else None

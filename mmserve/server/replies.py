@@ -15,6 +15,7 @@ from mmserve.text import INCOMPLETE
 Json = dict[str, Any]
 LOWEST_LOGPROB = -9999.0  # JSON has no infinity
 DONE = b"data: [DONE]\n\n"
+INTERNAL_ERROR = "internal error; see the server's log"
 
 
 def encode(body: Json) -> bytes:

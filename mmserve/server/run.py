@@ -9,9 +9,10 @@ import signal
 import socket
 import sys
 from contextlib import suppress
-from pathlib import Path
+from typing import Protocol
 
 import uvicorn
+from starlette.types import ASGIApp
 
 from mmserve.config import EngineConfig
 from mmserve.errors import EngineError, LoadError
@@ -27,6 +28,15 @@ LAST_WORDS_SECONDS = 5  # after the drain, for clients to read that their reques
 BACKLOG = 4096
 # The device thread gives up the GIL at every operator; by default it could wait 5 ms to get it back.
 GIL_SWITCH_SECONDS = 0.001
+
+
+class Service(Protocol):
+    """What answers behind the routes: one engine, or replicas."""
+
+    stopped: asyncio.Event
+
+    async def start(self) -> None: ...
+    async def close(self) -> None: ...
 
 
 def listen(config: ServerConfig) -> socket.socket:
@@ -46,24 +56,33 @@ def allow_many_connections() -> None:
         resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
 
 
+def favour_the_device_thread() -> None:
+    """For a process that holds a warm engine."""
+    gc.collect()
+    gc.freeze()  # a full collection over torch and transformers would stall every stream
+    sys.setswitchinterval(min(GIL_SWITCH_SECONDS, sys.getswitchinterval()))
+
+
 async def serve(model: str, engine_config: EngineConfig, config: ServerConfig) -> None:
-    """Runs until a signal. Raises if the engine fails, so that the process exits and can be restarted."""
-    if (folder := config.allowed_local_media_path) and not Path(folder).expanduser().is_dir():
-        raise LoadError(f"--allowed-local-media-path is {folder}, which is not a folder")
+    frontend = Frontend(model, engine_config)
+    await serve_app(create_app(frontend, model, config), frontend, config)
+
+
+async def serve_app(app: ASGIApp, service: Service, config: ServerConfig) -> None:
+    """Runs until a signal. Raises if the service fails, so that the process exits and can be restarted."""
     listener = listen(config)
     allow_many_connections()
-    frontend = Frontend(model, engine_config)
 
     class Server(uvicorn.Server):
         async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
             await super().shutdown(sockets)
             # Here, because uvicorn next raises the signal again, and the trace would never be written.
             engine.cancel()
-            await frontend.close()
+            await service.close()
 
     server = Server(
         uvicorn.Config(
-            create_app(frontend, model, config),
+            app,
             http="httptools",
             lifespan="off",
             log_level="warning",
@@ -76,12 +95,10 @@ async def serve(model: str, engine_config: EngineConfig, config: ServerConfig) -
 
     async def run_engine() -> None:
         try:
-            await frontend.start()
-            gc.collect()
-            gc.freeze()  # a full collection over torch and transformers would stall every stream
-            sys.setswitchinterval(min(GIL_SWITCH_SECONDS, sys.getswitchinterval()))
+            await service.start()
+            favour_the_device_thread()
             logger.info("ready on %s port %d", config.host, listener.getsockname()[1])
-            await frontend.stopped.wait()
+            await service.stopped.wait()
             if not server.should_exit:
                 raise EngineError("the engine stopped; see the log above")
         finally:
@@ -91,7 +108,7 @@ async def serve(model: str, engine_config: EngineConfig, config: ServerConfig) -
         while not server.should_exit:
             await asyncio.sleep(0.1)
         await asyncio.sleep(config.drain_seconds)
-        await frontend.close()
+        await service.close()
 
     # Once it has drained, uvicorn raises the signal again, which would end the process before it tidies up.
     signal.signal(signal.SIGTERM, lambda *_: None)
@@ -103,4 +120,4 @@ async def serve(model: str, engine_config: EngineConfig, config: ServerConfig) -
     finally:
         engine.cancel()
         deadline.cancel()
-        await frontend.close()
+        await service.close()

@@ -1,0 +1,68 @@
+"""The application that a Serve config names: the replicas, and their front behind Serve's proxy."""
+
+import asyncio
+import os
+from dataclasses import replace
+from typing import Any
+
+from ray import serve
+from ray.serve.handle import DeploymentHandle
+from starlette.types import Receive, Scope, Send
+
+from mmserve.config import EngineConfig
+from mmserve.errors import LoadError
+from mmserve.server.replicas.cluster import confine_replica_port, machines
+from mmserve.server.replicas.fleet import Fleet
+from mmserve.server.replicas.front import create_front
+from mmserve.server.replicas.placement import place
+from mmserve.server.replicas.replica import bind_replicas
+from mmserve.server.settings import ServerConfig
+
+NOT_ARGUMENTS = {
+    "api_key": "Serve shows its config to whoever asks; set MMSERVE_API_KEY where Ray starts on each machine",
+    "host": "set it in http_options",
+    "port": "set it in http_options",
+}
+
+
+async def front_app(scope: Scope, receive: Receive, send: Send) -> None:
+    if scope["type"] == "http":
+        front: Any = serve.get_replica_context().servable_object
+        await front.routes(scope, receive, send)
+
+
+class Front:
+    async def __init__(self, replicas: DeploymentHandle[Any], config: ServerConfig) -> None:  # type: ignore[misc]
+        confine_replica_port()
+        fleet = Fleet()
+        self.routes = create_front(fleet, replace(config, api_key=os.environ.get("MMSERVE_API_KEY")))
+        self._watching = asyncio.create_task(fleet.watch(replicas))
+
+    async def check_health(self) -> None:
+        if self._watching.done():
+            self._watching.result()
+
+
+def build(args: dict[str, Any]) -> Any:
+    """`args` has `model` and `replicas`, and may have `engine` and `server`: flags, spelt with underscores."""
+    if not {"model", "replicas"} <= args.keys() <= {"model", "replicas", "engine", "server"}:
+        raise LoadError(f"args has {sorted(args)}; give model and replicas, and at most engine and server")
+    if not isinstance(count := args["replicas"], int) or count < 1:
+        raise LoadError(f"replicas is {count!r}; it must be a whole number above 0")
+    for name, remedy in NOT_ARGUMENTS.items():
+        if name in args.get("server", {}):
+            raise LoadError(f"server.{name} cannot be in args: {remedy}")
+    try:
+        engine_config, config = EngineConfig(**args.get("engine", {})), ServerConfig(**args.get("server", {}))
+    except TypeError as error:
+        raise LoadError(f"{error}; `mmserve serve --help` lists the settings") from None
+    placement = place(engine_config, count, machines())
+    replicas = bind_replicas(args["model"], placement, config, count, drain_seconds=config.drain_seconds)
+    front: Any = serve.deployment(
+        serve.ingress(front_app)(Front),
+        ray_actor_options={"num_cpus": 0},
+        max_ongoing_requests=2 * config.max_queue,  # so that the front, not the proxy, meets the excess
+        graceful_shutdown_timeout_s=config.drain_seconds,
+        logging_config={"enable_access_log": False},
+    )
+    return front.bind(replicas, config)

@@ -1,0 +1,94 @@
+"""Starts a private Ray that talks to nothing but loopback, or joins a cluster.
+
+Ray reads its settings as it is imported, so `set_environment` comes first, and this file imports it late.
+"""
+
+import logging
+import os
+import secrets
+import socket
+from unittest.mock import patch
+
+from mmserve.errors import LoadError
+from mmserve.server.replicas.placement import Resources, local_resources
+
+CONNECT_SECONDS = 10
+
+
+def set_environment(is_local: bool) -> None:
+    # Despite its name, it works on Linux: Ray binds to loopback, and does not look up its own address
+    # by connecting a socket to a public DNS server. On joining, the address is the local node's.
+    os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"
+    os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
+    os.environ["RAY_DISABLE_FAILURE_SIGNAL_HANDLER"] = "1"  # it reports SIGTERM as a crash
+    os.environ.pop("MMSERVE_API_KEY", None)  # only the front needs it
+    if is_local:
+        # Without a token, any user of the machine could call the replicas, or run code as us.
+        # Given none, Ray would write one to the home folder.
+        os.environ["RAY_AUTH_MODE"] = "token"
+        os.environ.setdefault("RAY_AUTH_TOKEN", secrets.token_hex(32))
+        os.environ.setdefault("RAY_SERVE_LOG_TO_STDERR", "0")  # Serve's own logs still go to its files
+        os.environ.setdefault("RAY_DEDUP_LOGS", "0")  # or one replica's line would hide the other's
+        os.environ.setdefault("RAY_prestart_worker_first_driver", "0")  # an idle process for each core
+        os.environ.setdefault("RAY_enable_worker_prestart", "0")
+        os.environ.setdefault("PYTHONWARNINGS", "ignore::DeprecationWarning")  # Serve's, about Ray
+
+
+def connect(address: str | None) -> None:
+    """A local Ray is killed when the calling thread ends, however that happens."""
+    logging.getLogger("ray.serve").setLevel(logging.WARNING)
+    # Ray records the command line with the job, and ours may hold --api-key.
+    with patch("ray._private.utils.get_entrypoint_name", return_value="mmserve serve"):
+        if address is None:
+            start_local()
+        else:
+            join(address)
+
+
+def start_local() -> None:
+    import ray
+
+    found = local_resources()
+    # Even with the dashboard and usage reports off, this process asks the clouds' metadata addresses
+    # where it runs. No setting stops that, and Serve does not need the process.
+    with patch("ray._private.node.Node.start_api_server"):
+        ray.init(
+            "local",
+            num_cpus=int(found["CPU"]),
+            num_gpus=int(found["GPU"]),
+            resources={"NPU": found["NPU"], "TPU": 0},  # a TPU, if detected, is looked up there too
+            include_dashboard=False,
+            logging_level=logging.ERROR,
+        )
+
+
+def join(address: str) -> None:
+    import ray
+
+    remedy = "give the HOST:PORT of its head, and run this command on one of its machines"
+    # For `local`, Ray would start a cluster without the precautions above.
+    if address == "local" or "://" in address:
+        raise LoadError(f"--ray-address cannot be {address}; {remedy}")
+    try:
+        if address != "auto":  # Ray would retry a wrong address for minutes
+            host, _, port = address.rpartition(":")
+            socket.create_connection((host.strip("[]"), int(port)), CONNECT_SECONDS).close()
+        ray.init(address, logging_level=logging.ERROR)
+    except (OSError, OverflowError, RuntimeError, ValueError, ray.exceptions.RayError) as error:
+        raise LoadError(f"the Ray cluster at {address} cannot be joined ({error}); {remedy}") from None
+
+
+def confine_replica_port() -> None:
+    """Once its constructor returns, a replica opens a gRPC port on all interfaces, whatever Ray is bound to."""
+    import ray
+    from ray.serve._private import replica
+
+    host, add_port = ray.util.get_node_ip_address(), vars(replica)["add_port_to_grpc_server"]
+    address = f"[{host}]:0" if ":" in host else f"{host}:0"
+    patch.object(replica, "add_port_to_grpc_server", lambda server, _: add_port(server, address)).start()
+
+
+def machines() -> list[Resources]:
+    import ray
+
+    return [node["Resources"] for node in ray.nodes() if node["Alive"]]

@@ -1,0 +1,93 @@
+"""One command's replicas, from starting Ray to leaving nothing behind."""
+
+import asyncio
+import logging
+import uuid
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import ray
+from ray import serve
+from ray.serve.handle import DeploymentHandle
+
+from mmserve.config import EngineConfig
+from mmserve.errors import EngineError
+from mmserve.server.replicas import cluster
+from mmserve.server.replicas.fleet import Fleet
+from mmserve.server.replicas.placement import local_resources, place, usable_cores
+from mmserve.server.replicas.replica import OWNERS_NAMESPACE, bind_replicas
+from mmserve.server.settings import ServerConfig
+
+logger = logging.getLogger(__name__)
+
+
+class Owner:
+    """An actor that Ray ends when this process does, which tells the replicas to leave."""
+
+
+class Launch:
+    def __init__(
+        self, model: str, engine_config: EngineConfig, config: ServerConfig, count: int, address: str | None
+    ) -> None:
+        self.fleet, self.stopped = Fleet(), asyncio.Event()
+        self._model, self._config, self._count, self._address = model, config, count, address
+        self._engine_config = engine_config
+        self._name = f"mmserve-{uuid.uuid4().hex[:8]}"
+        self._is_deployed = False
+        self._watching: asyncio.Task[None] | None = None
+        # Ray's calls block, and its processes die with the thread that started them: so one lasting thread.
+        self._thread = ThreadPoolExecutor(1, thread_name_prefix="mmserve-ray")
+
+    async def start(self) -> None:
+        handle = await asyncio.wrap_future(self._thread.submit(self._deploy))
+        await self.fleet.wait_until_warm(handle, self._count)
+        self._watching = asyncio.create_task(self._watch(handle))
+
+    async def _watch(self, handle: DeploymentHandle[Any]) -> None:
+        try:
+            await self.fleet.watch(handle)
+        except EngineError as error:
+            logger.error("%s", error)
+        finally:
+            self.stopped.set()
+
+    async def close(self) -> None:
+        self.fleet.close()
+        if self._watching:
+            self._watching.cancel()
+
+    def remove(self) -> None:
+        with self._thread:
+            self._thread.submit(self._remove).result()
+
+    def _deploy(self) -> DeploymentHandle[Any]:
+        is_local = self._address is None
+        if is_local:  # before Ray starts, so that a refusal comes at once
+            placement = place(self._engine_config, self._count, [local_resources()])
+        cluster.connect(self._address)
+        if not is_local:
+            placement = place(self._engine_config, self._count, cluster.machines())
+            owner: Any = ray.remote(Owner)
+            self._owner = owner.options(name=self._name, namespace=OWNERS_NAMESPACE, num_cpus=0).remote()
+        device = placement.engine_config.device
+        logger.info(
+            "starting %d replicas on %s as %s; each asks Ray for %s, and takes %d requests at once",
+            *(self._count, device, self._name, placement.actor_options, placement.max_requests),
+        )
+        # On a card, torch_npu picks the cores near it; on a cluster, other work has cores that we do not know.
+        cores = usable_cores() if is_local and placement.actor_options.keys() == {"num_cpus"} else []
+        replicas = bind_replicas(
+            self._model, placement, self._config, self._count, cores=cores, has_owner=not is_local
+        )
+        serve.start(proxy_location="Disabled")  # changes nothing where Serve already runs
+        self._is_deployed = True
+        # With no route, a cluster's proxy does not offer the replicas to those without the key.
+        target = serve.RunTarget(replicas, self._name, route_prefix=None)
+        return serve.run_many([target], wait_for_applications_running=False)[0]
+
+    def _remove(self) -> None:
+        try:
+            if self._is_deployed:
+                serve.delete(self._name)
+        finally:
+            ray.shutdown(wait_for_processes=True)

@@ -1,0 +1,183 @@
+"""The Serve deployment: a whole engine and its routes, called through a handle."""
+
+import asyncio
+import logging
+import os
+from collections.abc import AsyncIterator, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import ray
+import torch
+from prometheus_client import Metric
+from ray import serve
+from ray.serve.schema import ReplicaRank
+from starlette.types import Message
+
+from mmserve.config import EngineConfig
+from mmserve.frontend import Frontend
+from mmserve.server.app import create_app
+from mmserve.server.replicas.cluster import confine_replica_port
+from mmserve.server.replicas.placement import Placement, cores_of
+from mmserve.server.replies import INTERNAL_ERROR, error_body, event
+from mmserve.server.run import LAST_WORDS_SECONDS, favour_the_device_thread
+from mmserve.server.settings import ServerConfig
+
+logger = logging.getLogger(__name__)
+
+HEALTH_CHECK_SECONDS = 1
+OWNERS_NAMESPACE = "mmserve"
+
+
+class Piece(NamedTuple):
+    """Part of a response. Only the first has a status and headers."""
+
+    status: int
+    headers: dict[str, str]
+    body: bytes
+    is_last: bool
+
+
+def ends_response(message: Message) -> bool:
+    return message["type"] == "http.response.body" and not message.get("more_body")
+
+
+def join_messages(messages: list[Message]) -> Piece:
+    first = messages[0]
+    return Piece(
+        first.get("status", 0),
+        {name.decode(): value.decode() for name, value in first.get("headers", ())},
+        b"".join(message.get("body", b"") for message in messages),
+        ends_response(messages[-1]),
+    )
+
+
+def with_own_trace(config: EngineConfig, rank: int) -> EngineConfig:
+    if not config.trace:
+        return config
+    path = Path(config.trace)
+    return replace(config, trace=str(path.with_stem(f"{path.stem}.{rank}")))
+
+
+class Replica:
+    async def __init__(  # type: ignore[misc]  # Serve awaits it
+        self,
+        model: str,
+        placement: Placement,
+        config: ServerConfig,
+        cores: Sequence[int],
+        has_owner: bool,
+        log_level: int,
+    ) -> None:
+        logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", datefmt="%H:%M:%S")
+        logging.getLogger("mmserve").setLevel(log_level)
+        self._num_threads, self._cores, self._has_owner = placement.num_threads, cores, has_owner
+        confine_replica_port()
+        self._exiting: asyncio.Task[None] | None = None
+        rank = serve.get_replica_context().rank
+        self._frontend = Frontend(model, with_own_trace(placement.engine_config, rank.rank))
+        self._app = create_app(self._frontend, model, config)
+        await self.reconfigure(None, rank)
+        torch.set_num_threads(placement.num_threads)
+        await self._frontend.start()
+        favour_the_device_thread()
+        self._exiting = asyncio.create_task(self._exit_with_the_engine())
+
+    async def reconfigure(self, user_config: None, rank: ReplicaRank) -> None:
+        """Serve calls it when the rank changes, as it can after another replica has gone."""
+        self._rank = rank.rank
+        if self._cores and hasattr(os, "sched_setaffinity"):
+            for thread in os.listdir("/proc/self/task"):  # the mask is a thread's own
+                with suppress(ProcessLookupError):
+                    os.sched_setaffinity(int(thread), cores_of(rank.rank, self._num_threads, self._cores))
+
+    async def stream(self, method: str, path: str, body: bytes) -> AsyncIterator[Piece]:
+        """Cancelling the call aborts the request."""
+        unread: list[Message] = [{"type": "http.request", "body": body}]
+        sent: asyncio.Queue[Message] = asyncio.Queue()
+
+        async def receive() -> Message:
+            return unread.pop() if unread else await asyncio.Future()
+
+        async def respond() -> None:
+            scope = {"type": "http", "method": method, "path": path, "query_string": b"", "headers": []}
+            try:
+                await self._app(scope, receive, sent.put)
+            except Exception:
+                logger.exception("a request failed")
+                # The app has sent a 500, unless it was in mid-stream.
+                sent.put_nowait(
+                    {"type": "http.response.body", "body": event(error_body(500, INTERNAL_ERROR))}
+                )
+
+        responding = asyncio.create_task(respond())
+        try:
+            while True:
+                # Everything that waits goes as one piece, since Ray's cost is per piece.
+                messages = [await sent.get()]
+                while not (sent.empty() or ends_response(messages[-1])):
+                    messages.append(sent.get_nowait())
+                yield (piece := join_messages(messages))
+                if piece.is_last:
+                    return
+        finally:
+            responding.cancel()
+
+    async def describe(self, method: str, path: str) -> Piece:
+        """For the routes that answer at once, and whole."""
+        [piece] = [piece async for piece in self.stream(method, path, b"")]
+        return piece
+
+    async def metrics(self) -> tuple[int, list[Metric]]:
+        return self._rank, list(self._frontend.metrics.registry.collect())
+
+    async def check_health(self) -> None:
+        if self._has_owner:
+            await asyncio.to_thread(remove_if_orphaned, serve.get_replica_context().app_name)
+
+    async def _exit_with_the_engine(self) -> None:
+        """Left to the health checks, a dead engine would go on drawing requests and failing them."""
+        await self._frontend.stopped.wait()
+        await self._frontend.close()
+        os._exit(1)
+
+    async def __del__(self) -> None:
+        if self._exiting:
+            self._exiting.cancel()
+        await self._frontend.close()
+
+
+def remove_if_orphaned(application: str) -> None:
+    """Serve's applications outlive their makers, so a killed command would keep a cluster's cards."""
+    try:
+        ray.get_actor(application, OWNERS_NAMESPACE)
+    except ValueError:
+        serve.delete(application, _blocking=False)
+
+
+def bind_replicas(
+    model: str,
+    placement: Placement,
+    config: ServerConfig,
+    count: int,
+    *,
+    cores: Sequence[int] = (),
+    has_owner: bool = False,
+    drain_seconds: float = 0,
+) -> Any:
+    """`cores` are for the replicas to divide. With `has_owner`, they last as long as the actor of their name."""
+    deployment: Any = serve.deployment(
+        Replica,
+        num_replicas=count,
+        ray_actor_options=placement.actor_options,
+        max_ongoing_requests=placement.max_requests,
+        health_check_period_s=HEALTH_CHECK_SECONDS,
+        graceful_shutdown_wait_loop_s=0.1,
+        graceful_shutdown_timeout_s=drain_seconds + LAST_WORDS_SECONDS,
+        logging_config={"enable_access_log": False},
+    )
+    log_level = logging.getLogger("mmserve").level or logging.INFO
+    # The front checks the key, so it need not enter Ray's stores.
+    return deployment.bind(model, placement, replace(config, api_key=None), cores, has_owner, log_level)

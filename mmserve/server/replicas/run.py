@@ -1,0 +1,30 @@
+"""`mmserve serve` with replicas."""
+
+import importlib
+
+from mmserve.config import EngineConfig
+from mmserve.errors import LoadError
+from mmserve.server.replicas.cluster import set_environment
+from mmserve.server.run import serve_app
+from mmserve.server.settings import ServerConfig
+
+NO_RAY = "replicas run on Ray Serve; install the ray extra: pip install 'mmserve[ray]'"
+
+
+async def serve_replicas(
+    model: str, engine_config: EngineConfig, config: ServerConfig, count: int, ray_address: str | None
+) -> None:
+    """Runs until a signal, on a Ray of its own unless `ray_address` names one."""
+    set_environment(is_local=ray_address is None)
+    try:
+        importlib.import_module("ray.serve")
+    except ImportError as error:
+        raise LoadError(NO_RAY) from error
+    from mmserve.server.replicas.front import create_front
+    from mmserve.server.replicas.launch import Launch
+
+    launch = Launch(model, engine_config, config, count, ray_address)
+    try:
+        await serve_app(create_front(launch.fleet, config), launch, config)
+    finally:
+        launch.remove()

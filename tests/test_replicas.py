@@ -20,7 +20,6 @@ import httpx
 import openai
 import psutil
 import pytest
-import yaml
 
 from mmserve.config import EngineConfig
 from mmserve.errors import LoadError
@@ -29,7 +28,7 @@ from tests.checkpoints import save_idefics3, save_text_model
 from tests.samples import data_url, noise_image, random_text, wire_user
 from tests.servers import MMSERVE, Server, free_port, serving, wait_until
 
-pytestmark = pytest.mark.ray
+pytestmark = [pytest.mark.ray, pytest.mark.filterwarnings("ignore::DeprecationWarning:ray")]
 
 EXAMPLE = Path(__file__).parent.parent / "examples" / "serve_cluster.yaml"
 KEY = "key-" + secrets.token_hex(8)
@@ -46,9 +45,9 @@ from mmserve.server.replicas import cluster
 cluster.set_environment(is_local=True)
 os.environ["MMSERVE_API_KEY"] = "{KEY}"
 import ray
-cluster.connect(None)
-print(ray.get_runtime_context().gcs_address, flush=True)
-sys.stdin.read()
+with cluster.connected(None):
+    print(ray.get_runtime_context().gcs_address, flush=True)
+    sys.stdin.read()
 """
 SERVE_CLI = """
 from mmserve.server.replicas import cluster
@@ -61,8 +60,8 @@ import sys
 from mmserve.server.replicas import cluster
 cluster.set_environment(is_local=False)
 from ray import serve
-cluster.connect(sys.argv[1])
-print("applications:", *serve.status().applications)
+with cluster.connected(sys.argv[1]):
+    print("applications:", *serve.status().applications)
 """
 
 
@@ -176,7 +175,7 @@ def leaving_nothing(process):
     processes = tree(process)
     assert any("raylet" in title(member) for member in processes)
     yield
-    wait_until(lambda: not any(map(is_alive, processes)))
+    wait_until(lambda: not any(map(is_alive, processes)), 30)  # by themselves, Ray's agents stay for 60 s
 
 
 def assert_on_loopback(process):
@@ -409,6 +408,8 @@ class TestOnACluster:
     @staticmethod
     def cluster(env, text_model, tmp_path_factory):
         """A cluster that runs the example's application, cut down to one CPU replica on loopback."""
+        import yaml
+
         env = {**env, "RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex(32)}
         config, port = yaml.safe_load(EXAMPLE.read_text()), free_port()
         config["http_options"].update(host="127.0.0.1", port=port)
@@ -428,12 +429,14 @@ class TestOnACluster:
                 deploy = ["run", str(path), "--address", address, "--non-blocking"]
                 subprocess.run([sys.executable, "-c", SERVE_CLI, *deploy], env=env, check=True, timeout=120)
                 example = Server(f"http://127.0.0.1:{port}", head, AUTHORIZED)
-                wait_until(lambda: httpx.get(f"{example.url}/health").status_code == 200, 120)
+                wait_until(lambda: is_listening(port))
+                wait_until(lambda: httpx.get(f"{example.url}/health", timeout=120).status_code == 200, 120)
                 yield address, env, example
             finally:
                 head.kill()
 
     def test_the_example_is_valid_and_serves(self, cluster):
+        import yaml
         from ray.serve.schema import ServeDeploySchema
 
         ServeDeploySchema.model_validate(yaml.safe_load(EXAMPLE.read_text()))

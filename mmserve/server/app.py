@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable
+from functools import partial
 
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.applications import Starlette
@@ -97,18 +98,23 @@ class Api:
         return EventStream(delta_events(deltas, form, call.include_usage), deltas)
 
 
+ROUTES = {
+    "/v1/chat/completions": ("POST", Api.chat),
+    "/v1/completions": ("POST", Api.completions),
+    "/v1/models": ("GET", Api.models),
+    "/health": ("GET", Api.health),
+    "/metrics": ("GET", Api.metrics),
+    "/tokenize": ("POST", Api.tokenize),
+    "/detokenize": ("POST", Api.detokenize),
+    "/generate": ("POST", Api.generate),
+    "/health_generate": ("GET", Api.health),
+    "/get_model_info": ("GET", Api.model_info),
+}
+
+
 def create_app(frontend: Frontend, model: str, config: ServerConfig) -> Starlette:
     api = Api(frontend, model, config)
     routes = [
-        Route("/v1/chat/completions", api.chat, methods=["POST"]),
-        Route("/v1/completions", api.completions, methods=["POST"]),
-        Route("/v1/models", api.models),
-        Route("/health", api.health),
-        Route("/metrics", api.metrics),
-        Route("/tokenize", api.tokenize, methods=["POST"]),
-        Route("/detokenize", api.detokenize, methods=["POST"]),
-        Route("/generate", api.generate, methods=["POST"]),
-        Route("/health_generate", api.health),
-        Route("/get_model_info", api.model_info),
+        Route(path, partial(handler, api), methods=[method]) for path, (method, handler) in ROUTES.items()
     ]
     return behind_door(routes, config, lambda: frontend.is_ready)

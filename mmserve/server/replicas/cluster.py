@@ -7,6 +7,11 @@ import logging
 import os
 import secrets
 import socket
+import subprocess
+import sys
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
 from unittest.mock import patch
 
 from mmserve.errors import LoadError
@@ -34,15 +39,32 @@ def set_environment(is_local: bool) -> None:
         os.environ.setdefault("PYTHONWARNINGS", "ignore::DeprecationWarning")  # Serve's, about Ray
 
 
-def connect(address: str | None) -> None:
-    """A local Ray is killed when the calling thread ends, however that happens."""
+@contextmanager
+def connected(address: str | None) -> Iterator[None]:
+    """A local Ray is killed when the thread that entered ends, however that happens."""
+    import ray
+
     logging.getLogger("ray.serve").setLevel(logging.WARNING)
-    # Ray records the command line with the job, and ours may hold --api-key.
-    with patch("ray._private.utils.get_entrypoint_name", return_value="mmserve serve"):
-        if address is None:
-            start_local()
-        else:
-            join(address)
+    with ExitStack() as stack:
+        # Ray records the command line with the job, and ours may hold --api-key.
+        with patch("ray._private.utils.get_entrypoint_name", return_value="mmserve serve"):
+            if address is None:
+                start_local()
+                stack.enter_context(start_reaper())
+            else:
+                join(address)
+        stack.callback(ray.shutdown, wait_for_processes=True)
+        yield
+
+
+def start_reaper() -> subprocess.Popen[bytes]:
+    import psutil
+
+    [raylet] = [child for child in psutil.Process().children() if child.name() == "raylet"]
+    # By its path, since importing this package takes seconds.
+    command = [sys.executable, "-P", str(Path(__file__).with_name("reaper.py"))]
+    pids = [str(agent.pid) for agent in raylet.children()]
+    return subprocess.Popen([*command, *pids], stdin=subprocess.PIPE, start_new_session=True)
 
 
 def start_local() -> None:

@@ -1,22 +1,25 @@
-"""The replicas as their front sees them: how many run, and calls to one or to all."""
+"""The replicas as their front sees them: how many run, calls to them, and their reports."""
 
 import asyncio
 import logging
 from collections.abc import AsyncGenerator
+from contextlib import suppress
+from operator import attrgetter
 from typing import Any
 
+import ray
 from ray import serve
 from ray.exceptions import RayError
 from ray.serve.exceptions import RayServeException
 from ray.serve.handle import DeploymentHandle
 
 from mmserve.errors import EngineError, LoadError
-from mmserve.server.replicas.replica import Piece, Replica
+from mmserve.server.replicas.replica import Piece, Replica, Report, report_from_within
 
 logger = logging.getLogger(__name__)
 
 POLL_SECONDS = 0.5
-BROADCAST_SECONDS = 10
+REPORT_SECONDS = 3
 LOST = "the replica that held this request has stopped; send it again"
 NONE_RUNS = "no replica is running; wait until /health answers 200"
 
@@ -67,7 +70,8 @@ class Fleet:
         if not (application := status.applications.get(name)):
             raise EngineError(f"the Serve application {name} has been removed")
         deployment = application.deployments.get(Replica.__name__)
-        self.num_running = deployment.replica_states.get("RUNNING", 0) if deployment else 0
+        states: dict[Any, int] = deployment.replica_states if deployment else {}
+        self.num_running = states.get("RUNNING", 0)
         return deployment.message if deployment else application.message
 
     def close(self) -> None:
@@ -75,9 +79,9 @@ class Fleet:
         for call in self._calls:
             call.cancel()
 
-    async def call_one(self, method: str, path: str, body: bytes) -> AsyncGenerator[Piece, None]:
+    async def post(self, path: str, body: bytes) -> AsyncGenerator[Piece, None]:
         """Waits for a replica with room. Closing the generator aborts the request."""
-        call = self.require_ready().options(method_name="stream", stream=True).remote(method, path, body)
+        call = self.require_ready().options(method_name="stream", stream=True).remote("POST", path, body)
         self._calls.add(call)
         is_complete = False
         try:
@@ -92,15 +96,22 @@ class Fleet:
             if not is_complete:
                 call.cancel()
 
-    async def call_all(self, name: str, *arguments: str) -> list[Any]:
-        """The answers of the replicas that are alive. It does not queue behind requests."""
-        call = self.require_ready().broadcast(name, *arguments)
-        try:
-            answers = await call.results_async(timeout_s=BROADCAST_SECONDS, return_exceptions=True)
-        except TimeoutError:
-            raise EngineError(f"a replica gave no answer in {BROADCAST_SECONDS} s; retry later") from None
-        except RayServeException:
-            answers = []
-        if not (answers := [answer for answer in answers if not isinstance(answer, BaseException)]):
-            raise EngineError(NONE_RUNS)
-        return answers
+    async def reports(self) -> list[Report]:
+        """From the replicas that answer in time."""
+        if not self._handle or not (calls := await asyncio.to_thread(ask_for_reports, self._handle.app_name)):
+            return []
+        answers = await asyncio.gather(
+            *(asyncio.wait_for(call, REPORT_SECONDS) for call in calls), return_exceptions=True
+        )
+        return sorted((answer for answer in answers if isinstance(answer, Report)), key=attrgetter("rank"))
+
+
+def ask_for_reports(application: str) -> list[Any]:
+    """Straight to the actors: a handle's calls, even broadcasts, wait for as long as a replica is full."""
+    calls = []
+    for entry in ray.util.list_named_actors(all_namespaces=True):
+        if f"::{application}#{Replica.__name__}#" in entry["name"]:
+            with suppress(ValueError):  # it has just gone
+                actor: Any = ray.get_actor(entry["name"], entry["namespace"])
+                calls.append(actor.__ray_call__.remote(report_from_within))
+    return calls

@@ -5,7 +5,7 @@ without a key, words its errors as plain text, and cuts a stream off in silence 
 """
 
 from collections.abc import AsyncIterator, Iterable
-from contextlib import aclosing, suppress
+from contextlib import aclosing
 from dataclasses import dataclass
 
 from prometheus_client import CONTENT_TYPE_LATEST, Metric, generate_latest
@@ -16,20 +16,19 @@ from starlette.responses import Response
 from starlette.routing import Route
 
 from mmserve.errors import EngineError
+from mmserve.server.app import ROUTES
 from mmserve.server.connection import EVENT_STREAM, EventStream, while_connected
 from mmserve.server.door import OPEN_PATHS, behind_door, read_chunks
-from mmserve.server.replicas.fleet import Fleet
-from mmserve.server.replicas.replica import Piece
+from mmserve.server.replicas.fleet import NONE_RUNS, Fleet
+from mmserve.server.replicas.replica import FIXED_PATHS, Piece, Report
 from mmserve.server.replies import error_body, event, json_response
 from mmserve.server.settings import ServerConfig
-
-METHODS = ["GET", "POST", "PUT", "PATCH", "DELETE", "OPTIONS"]  # a replica tells 404 from 405
 
 
 @dataclass
 class FleetMetrics:
     fleet: Fleet
-    by_replica: list[tuple[int, list[Metric]]]
+    reports: list[Report]
 
     def collect(self) -> Iterable[Metric]:
         yield GaugeMetricFamily("mmserve_replicas_running", "Warm replicas", self.fleet.num_running)
@@ -37,7 +36,7 @@ class FleetMetrics:
             "mmserve_requests_relayed", "Requests in or waiting for a replica", self.fleet.num_requests
         )
         merged: dict[str, Metric] = {}
-        for rank, families in self.by_replica:
+        for rank, families, _ in self.reports:
             for family in families:
                 into = merged.setdefault(family.name, Metric(family.name, family.documentation, family.type))
                 for sample in family.samples:
@@ -60,18 +59,19 @@ def create_front(fleet: Fleet, config: ServerConfig) -> Starlette:
         return json_response({"status": "ok"})
 
     async def metrics(request: Request) -> Response:
-        by_replica = []
-        with suppress(EngineError):  # the front's own series matter most when no replica answers
-            by_replica = await fleet.call_all("metrics")
-        return Response(generate_latest(FleetMetrics(fleet, by_replica)), media_type=CONTENT_TYPE_LATEST)
+        text = generate_latest(FleetMetrics(fleet, await fleet.reports()))
+        return Response(text, media_type=CONTENT_TYPE_LATEST)
+
+    async def fixed(request: Request) -> Response:
+        fleet.require_ready()
+        if not (reports := await fleet.reports()):
+            raise EngineError(NONE_RUNS)
+        piece = reports[0].fixed_replies[request.scope["path"]]
+        return Response(piece.body, piece.status, piece.headers)
 
     async def relay(request: Request) -> Response:
-        path = request.scope["path"]
-        if request.method != "POST":
-            piece, *_ = await fleet.call_all("describe", request.method, path)
-            return Response(piece.body, piece.status, piece.headers)
         body = b"".join([chunk async for chunk in read_chunks(request, config)])
-        pieces = fleet.call_one("POST", path, body)
+        pieces = fleet.post(request.scope["path"], body)
         first = await while_connected(request, anext(pieces))
         if first.headers.get("content-type", "").startswith(EVENT_STREAM):
             return EventStream(relayed_events(first, pieces), pieces)
@@ -79,10 +79,10 @@ def create_front(fleet: Fleet, config: ServerConfig) -> Starlette:
             body = b"".join([first.body, *[piece.body async for piece in pieces]])
         return Response(body, first.status, first.headers)
 
+    own = {"/metrics": metrics, **dict.fromkeys(OPEN_PATHS, health), **dict.fromkeys(FIXED_PATHS, fixed)}
     routes = [
-        *(Route(path, health) for path in OPEN_PATHS),
-        Route("/metrics", metrics),
-        Route("/{path:path}", relay, methods=METHODS),
+        Route(path, relay if method == "POST" else own[path], methods=[method])
+        for path, (method, _) in ROUTES.items()
     ]
     # A replica's own failures arrive as responses, so every error raised here is worth a retry.
     return behind_door(routes, config, can_serve=lambda: False)

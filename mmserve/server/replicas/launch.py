@@ -4,6 +4,7 @@ import asyncio
 import logging
 import uuid
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 from typing import Any
 
 import ray
@@ -33,7 +34,7 @@ class Launch:
         self._model, self._config, self._count, self._address = model, config, count, address
         self._engine_config = engine_config
         self._name = f"mmserve-{uuid.uuid4().hex[:8]}"
-        self._is_deployed = False
+        self._undo = ExitStack()
         self._watching: asyncio.Task[None] | None = None
         # Ray's calls block, and its processes die with the thread that started them: so one lasting thread.
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="mmserve-ray")
@@ -58,13 +59,13 @@ class Launch:
 
     def remove(self) -> None:
         with self._thread:
-            self._thread.submit(self._remove).result()
+            self._thread.submit(self._undo.close).result()
 
     def _deploy(self) -> DeploymentHandle[Any]:
         is_local = self._address is None
         if is_local:  # before Ray starts, so that a refusal comes at once
             placement = place(self._engine_config, self._count, [local_resources()])
-        cluster.connect(self._address)
+        self._undo.enter_context(cluster.connected(self._address))
         if not is_local:
             placement = place(self._engine_config, self._count, cluster.machines())
             owner: Any = ray.remote(Owner)
@@ -80,14 +81,7 @@ class Launch:
             self._model, placement, self._config, self._count, cores=cores, has_owner=not is_local
         )
         serve.start(proxy_location="Disabled")  # changes nothing where Serve already runs
-        self._is_deployed = True
+        self._undo.callback(serve.delete, self._name)
         # With no route, a cluster's proxy does not offer the replicas to those without the key.
         target = serve.RunTarget(replicas, self._name, route_prefix=None)
         return serve.run_many([target], wait_for_applications_running=False)[0]
-
-    def _remove(self) -> None:
-        try:
-            if self._is_deployed:
-                serve.delete(self._name)
-        finally:
-            ray.shutdown(wait_for_processes=True)

@@ -7,7 +7,7 @@ from collections.abc import AsyncIterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import ray
 import torch
@@ -29,6 +29,7 @@ logger = logging.getLogger(__name__)
 
 HEALTH_CHECK_SECONDS = 1
 OWNERS_NAMESPACE = "mmserve"
+FIXED_PATHS = ("/v1/models", "/get_model_info")
 
 
 class Piece(NamedTuple):
@@ -38,6 +39,12 @@ class Piece(NamedTuple):
     headers: dict[str, str]
     body: bytes
     is_last: bool
+
+
+class Report(NamedTuple):
+    rank: int
+    metrics: list[Metric]
+    fixed_replies: dict[str, Piece]
 
 
 def ends_response(message: Message) -> bool:
@@ -82,6 +89,9 @@ class Replica:
         await self.reconfigure(None, rank)
         torch.set_num_threads(placement.num_threads)
         await self._frontend.start()
+        self._fixed_replies = {
+            path: piece for path in FIXED_PATHS async for piece in self.stream("GET", path, b"")
+        }
         favour_the_device_thread()
         self._exiting = asyncio.create_task(self._exit_with_the_engine())
 
@@ -125,13 +135,8 @@ class Replica:
         finally:
             responding.cancel()
 
-    async def describe(self, method: str, path: str) -> Piece:
-        """For the routes that answer at once, and whole."""
-        [piece] = [piece async for piece in self.stream(method, path, b"")]
-        return piece
-
-    async def metrics(self) -> tuple[int, list[Metric]]:
-        return self._rank, list(self._frontend.metrics.registry.collect())
+    def report(self) -> Report:
+        return Report(self._rank, list(self._frontend.metrics.registry.collect()), self._fixed_replies)
 
     async def check_health(self) -> None:
         if self._has_owner:
@@ -147,6 +152,12 @@ class Replica:
         if self._exiting:
             self._exiting.cancel()
         await self._frontend.close()
+
+
+def report_from_within(actor: object) -> Report | None:
+    """Runs in a replica's process. None while it loads."""
+    replica = cast(Replica | None, serve.get_replica_context().servable_object)
+    return replica.report() if replica else None
 
 
 def remove_if_orphaned(application: str) -> None:

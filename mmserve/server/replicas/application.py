@@ -7,7 +7,7 @@ from typing import Any
 
 from ray import serve
 from ray.serve.handle import DeploymentHandle
-from starlette.types import Receive, Scope, Send
+from starlette.types import ASGIApp
 
 from mmserve.config import EngineConfig
 from mmserve.errors import LoadError
@@ -25,18 +25,15 @@ NOT_ARGUMENTS = {
 }
 
 
-async def front_app(scope: Scope, receive: Receive, send: Send) -> None:
-    if scope["type"] == "http":
-        front: Any = serve.get_replica_context().servable_object
-        await front.routes(scope, receive, send)
-
-
 class Front:
     async def __init__(self, replicas: DeploymentHandle[Any], config: ServerConfig) -> None:  # type: ignore[misc]
         confine_replica_port()
         fleet = Fleet()
-        self.routes = create_front(fleet, replace(config, api_key=os.environ.get("MMSERVE_API_KEY")))
+        self._routes = create_front(fleet, replace(config, api_key=os.environ.get("MMSERVE_API_KEY")))
         self._watching = asyncio.create_task(fleet.watch(replicas))
+
+    def __serve_build_asgi_app__(self) -> ASGIApp:
+        return self._routes
 
     async def check_health(self) -> None:
         if self._watching.done():
@@ -59,7 +56,7 @@ def build(args: dict[str, Any]) -> Any:
     placement = place(engine_config, count, machines())
     replicas = bind_replicas(args["model"], placement, config, count, drain_seconds=config.drain_seconds)
     front: Any = serve.deployment(
-        serve.ingress(front_app)(Front),
+        serve.ingress()(Front),
         ray_actor_options={"num_cpus": 0},
         max_ongoing_requests=2 * config.max_queue,  # so that the front, not the proxy, meets the excess
         graceful_shutdown_timeout_s=config.drain_seconds,

@@ -94,10 +94,10 @@ def warm_server(cores, url, num_engines):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path)
-    parser.add_argument("--rounds", type=int, default=5)
-    parser.add_argument("--pages", type=int, default=4, help="sent at once, for each engine")
-    parser.add_argument("--page-tokens", type=int, default=96)
-    parser.add_argument("--stream-tokens", type=int, default=128)
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--pages", type=int, default=2, help="sent at once, for each engine")
+    parser.add_argument("--page-tokens", type=int, default=48)
+    parser.add_argument("--stream-tokens", type=int, default=96)
     args = parser.parse_args()
     urls = [data_url(Image.open(path).convert("RGB")) for path in sorted(args.folder.glob("*.png"))]
     if not urls:
@@ -111,6 +111,7 @@ def main():
         for _ in range(args.rounds):
             ones.append(measure(single, 1, urls, args))
             twos.append(measure(replicas, 2, urls, args))
+            print(f"one: {ones[-1]}\ntwo: {twos[-1]}", file=sys.stderr)
 
     def summary(rounds, name):
         values = [figures.get(name, 0) for figures in rounds]

@@ -14,6 +14,7 @@ import sys
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
 from pathlib import Path
 
 import httpx
@@ -25,7 +26,7 @@ from mmserve.config import EngineConfig
 from mmserve.errors import LoadError
 from mmserve.server.replicas.placement import cores_of, place
 from tests.checkpoints import save_idefics3, save_text_model
-from tests.samples import data_url, noise_image, random_text, wire_user
+from tests.samples import data_url, noise_image, random_text, user, wire_user
 from tests.servers import MMSERVE, Server, free_port, serving, wait_until
 
 pytestmark = [pytest.mark.ray, pytest.mark.filterwarnings("ignore::DeprecationWarning:ray")]
@@ -216,10 +217,11 @@ def assert_same_as_one_engine(replicas, model, messages):
 
 
 class TestTwoReplicas:
-    def test_healthy_only_once_both_are_warm(self, pair):
+    def test_healthy_only_once_both_are_warm(self, pair, scratch):
         assert pair.statuses_before_ready == {503}
         assert pair.metrics()["replicas_running"] == 2
         assert all(f"requests_running:{rank}" in pair.metrics() for rank in (0, 1))
+        wait_until(lambda: (scratch / "server.log").read_text().count("is warm") == 2)
 
     def test_a_vlm_gives_the_single_engines_tokens(self, pair, vlm):
         pages = [data_url(noise_image(40 + 30 * seed, 90, seed)) for seed in range(12)]
@@ -337,7 +339,7 @@ class TestTwoReplicas:
 def test_a_text_model_gives_the_single_engines_tokens_and_sigterm_drains(text_model, env, tmp_path):
     flags = ("--drain-seconds", "10", "--trace", str(tmp_path / "trace.json"))
     with serving(text_model, *TWO, *flags, env=env) as server, leaving_nothing(server.process):
-        messages = [{"role": "user", "content": random_text(20 + seed, seed)} for seed in range(12)]
+        messages = [user(random_text(20 + seed, seed)) for seed in range(12)]
         assert_same_as_one_engine(server, text_model, messages)
 
         body = json.dumps(SHORT).encode()
@@ -442,9 +444,15 @@ class TestOnACluster:
         ServeDeploySchema.model_validate(yaml.safe_load(EXAMPLE.read_text()))
         *_, example = cluster
         client = openai.OpenAI(base_url=f"{example.url}/v1", api_key=KEY)
-        ask = {"model": "granite-docling", "prompt": "hi", "max_tokens": 8, "temperature": 0}
-        streamed = "".join(chunk.choices[0].text for chunk in client.completions.create(**ask, stream=True))
-        assert streamed == client.completions.create(**ask).choices[0].text != ""
+        ask = partial(
+            client.chat.completions.create,
+            model="granite-docling",
+            messages=[user("hi")],
+            max_tokens=8,
+            temperature=0,
+        )
+        streamed = "".join(chunk.choices[0].delta.content for chunk in ask(stream=True))
+        assert streamed == ask().choices[0].message.content != ""
         assert_error(httpx.get(f"{example.url}/v1/models"), 401, "API key")
         for stream in (True, False):
             with send(example, {**ENDLESS, "stream": stream}):

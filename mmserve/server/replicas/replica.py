@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import os
+import sys
 from collections.abc import AsyncIterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -61,6 +62,14 @@ def join_messages(messages: list[Message]) -> Piece:
     )
 
 
+def log_to_the_command(level: int) -> None:
+    """Ray forwards the process's real standard error; Serve may have pointed `sys.stderr` at its own file."""
+    handler, ours = logging.StreamHandler(sys.__stderr__), logging.getLogger("mmserve")
+    handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s", "%H:%M:%S"))
+    ours.addHandler(handler)
+    ours.setLevel(level)
+
+
 def with_own_trace(config: EngineConfig, rank: int) -> EngineConfig:
     if not config.trace:
         return config
@@ -78,8 +87,7 @@ class Replica:
         has_owner: bool,
         log_level: int,
     ) -> None:
-        logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", datefmt="%H:%M:%S")
-        logging.getLogger("mmserve").setLevel(log_level)
+        log_to_the_command(log_level)
         self._num_threads, self._cores, self._has_owner = placement.num_threads, cores, has_owner
         confine_replica_port()
         self._exiting: asyncio.Task[None] | None = None

@@ -2,28 +2,26 @@
 
 import time
 from collections.abc import Callable
+from functools import partial
 
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
-from starlette.middleware import Middleware
-from starlette.requests import ClientDisconnect, Request
+from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
 
-from mmserve.errors import EngineError, InvalidRequest
 from mmserve.frontend import Frontend
 from mmserve.messages import image_parts
 from mmserve.request import Options
 from mmserve.server import wire
-from mmserve.server.connection import EventStream, while_connected
-from mmserve.server.door import RETRY_LATER, Door, read_json
+from mmserve.server.connection import EventStream, delta_events, while_connected
+from mmserve.server.door import behind_door, read_json
 from mmserve.server.media import MediaFetcher
-from mmserve.server.replies import ChatFormat, CompletionFormat, Format, Json, error_response, json_response
+from mmserve.server.replies import ChatFormat, CompletionFormat, Format, Json, json_response
 from mmserve.server.settings import ServerConfig
 from mmserve.server.sglang import GenerateFormat, parse_generate
 
-CLIENT_CLOSED_REQUEST = 499
 Parse = Callable[[Json], wire.Call]
 
 
@@ -97,40 +95,26 @@ class Api:
         deltas = self._frontend.generate(call.source, options)
         # A bad request fails here, while it can still get a status of its own.
         await while_connected(request, anext(deltas))
-        return EventStream(deltas, form, call.include_usage)
+        return EventStream(delta_events(deltas, form, call.include_usage), deltas)
 
-    async def report(self, request: Request, error: Exception) -> Response:
-        match error:
-            case ClientDisconnect():
-                return error_response(CLIENT_CLOSED_REQUEST, "the client hung up")
-            case InvalidRequest():
-                return error_response(400, str(error), error.param)
-            case HTTPException():
-                return error_response(error.status_code, error.detail, headers=error.headers)
-            case EngineError() if not self._frontend.is_ready:
-                return error_response(503, str(error), headers=RETRY_LATER)
-            case EngineError():
-                return error_response(500, str(error))
-        return error_response(500, "internal error; see the server's log")
+
+ROUTES = {
+    "/v1/chat/completions": ("POST", Api.chat),
+    "/v1/completions": ("POST", Api.completions),
+    "/v1/models": ("GET", Api.models),
+    "/health": ("GET", Api.health),
+    "/metrics": ("GET", Api.metrics),
+    "/tokenize": ("POST", Api.tokenize),
+    "/detokenize": ("POST", Api.detokenize),
+    "/generate": ("POST", Api.generate),
+    "/health_generate": ("GET", Api.health),
+    "/get_model_info": ("GET", Api.model_info),
+}
 
 
 def create_app(frontend: Frontend, model: str, config: ServerConfig) -> Starlette:
     api = Api(frontend, model, config)
     routes = [
-        Route("/v1/chat/completions", api.chat, methods=["POST"]),
-        Route("/v1/completions", api.completions, methods=["POST"]),
-        Route("/v1/models", api.models),
-        Route("/health", api.health),
-        Route("/metrics", api.metrics),
-        Route("/tokenize", api.tokenize, methods=["POST"]),
-        Route("/detokenize", api.detokenize, methods=["POST"]),
-        Route("/generate", api.generate, methods=["POST"]),
-        Route("/health_generate", api.health),
-        Route("/get_model_info", api.model_info),
+        Route(path, partial(handler, api), methods=[method]) for path, (method, handler) in ROUTES.items()
     ]
-    errors = (ClientDisconnect, InvalidRequest, HTTPException, EngineError, Exception)
-    return Starlette(
-        routes=routes,
-        middleware=[Middleware(Door, config)],
-        exception_handlers=dict.fromkeys(errors, api.report),
-    )
+    return behind_door(routes, config, lambda: frontend.is_ready)

@@ -20,6 +20,7 @@ from mmserve.documents.settings import DEFAULT_MODEL, ParseConfig
 from mmserve.engine import local_model
 from mmserve.errors import DocumentError, EngineError, LoadError
 from mmserve.preflight import import_torch_npu
+from mmserve.server.layout import lay_out
 from mmserve.server.settings import ScaleConfig, ServerConfig
 
 FAILED = 1
@@ -50,23 +51,27 @@ def settings(args: argparse.Namespace, config_type: type) -> dict[str, Any]:
     return values
 
 
-async def run_serve(args: argparse.Namespace) -> bool:
+def run_serve(args: argparse.Namespace) -> Coroutine[Any, Any, bool]:
+    """Surveys the devices before the event loop starts, so that Ctrl-C stops that at once."""
     aliases.apply_aliases(args)
     if args.model is None:
         args.refuse("name a MODEL: a hub id or a folder")
-    import_torch_npu()
-    from mmserve.server.run import serve
-
-    engine_config = EngineConfig(**settings(args, EngineConfig))
     config, scale = ServerConfig(**settings(args, ServerConfig)), ScaleConfig(**settings(args, ScaleConfig))
-    count = scale.data_parallel_size or 1
-    if count > 1 or scale.ray_address:
-        from mmserve.server.replicas.run import serve_replicas
+    engine_config, count = lay_out(args.model, EngineConfig(**settings(args, EngineConfig)), scale)
+    import_torch_npu()
 
-        await serve_replicas(args.model, engine_config, config, count, scale.ray_address)
-    else:
-        await serve(args.model, engine_config, config)
-    return True
+    async def run() -> bool:
+        if count > 1 or scale.ray_address:
+            from mmserve.server.replicas.run import serve_replicas
+
+            await serve_replicas(args.model, engine_config, config, count, scale.ray_address)
+        else:
+            from mmserve.server.run import serve
+
+            await serve(args.model, engine_config, config)
+        return True
+
+    return run()
 
 
 def run_parse(args: argparse.Namespace) -> Coroutine[Any, Any, bool]:

@@ -24,8 +24,9 @@ import pytest
 
 from mmserve.config import EngineConfig
 from mmserve.errors import LoadError
-from mmserve.server.replicas.placement import cores_of, place
+from mmserve.server.replicas.placement import place
 from tests.checkpoints import save_idefics3, save_text_model
+from tests.npu.conftest import STAND_IN
 from tests.samples import data_url, noise_image, random_text, user, wire_user
 from tests.servers import MMSERVE, Server, free_port, serving, wait_until
 
@@ -322,15 +323,6 @@ class TestTwoReplicas:
         wait_until(lambda: pair.metrics()["replicas_running"] == 2, 120)
         wait_until(both_serve)
 
-    def test_replicas_divide_the_cores(self, pair):
-        cores = os.sched_getaffinity(0)
-        masks = [
-            set().union(*(os.sched_getaffinity(thread.id) for thread in replica.threads()))
-            for replica in replica_processes(pair.process)
-        ]
-        assert [len(mask) for mask in masks] == [max(1, len(cores) // 2)] * 2
-        assert len(cores) == 1 or not masks[0] & masks[1]
-
     def test_kill_9_leaves_no_process(self, pair):
         with leaving_nothing(pair.process):
             pair.process.kill()
@@ -357,6 +349,25 @@ def test_a_text_model_gives_the_single_engines_tokens_and_sigterm_drains(text_mo
             assert_error(response_of(whole), 503, "shutting down")
         assert server.process.wait(60) == 0
     assert all("deliver" in (tmp_path / f"trace.{rank}.json").read_text() for rank in (0, 1))
+
+
+def test_four_cards_become_two_replicas_of_two_ranks(env, tmp_path):
+    """On the stand-in. A replica that loses a rank ends, and comes back."""
+    model = save_text_model(tmp_path, "qwen2", head_dim=64)
+    cache = os.environ.get("XDG_CACHE_HOME", str(Path.home() / ".cache"))
+    env = {**env, "PYTHONPATH": STAND_IN, "XDG_CACHE_HOME": cache}
+    flags = "--devices 0,1,2,3 --tp 2 --max-num-seqs 2 --no-drafts --no-self-check --dtype float16"
+    with serving(model, *flags.split(), env=env) as server, leaving_nothing(server.process):
+        followers = [rank for replica in replica_processes(server.process) for rank in replica.children()]
+        cards = {follower.environ()["ASCEND_RT_VISIBLE_DEVICES"] for follower in followers}
+        assert sorted(sorted(pair.split(",")) for pair in cards) == [["0", "1"], ["2", "3"]]
+        greedy = {**SHORT, "temperature": 0}
+        expected = post(server, greedy).raise_for_status().json()["choices"]
+        followers[0].kill()
+        wait_until(lambda: server.metrics()["replicas_running"] == 1)
+        assert post(server, greedy).json()["choices"] == expected
+        wait_until(lambda: server.metrics()["replicas_running"] == 2, 120)
+        server.process.kill()
 
 
 def is_listening(port):
@@ -392,7 +403,7 @@ def test_a_model_that_cannot_load_ends_the_command(text_model, env, tmp_path):
 def test_without_ray_one_engine_serves_and_replicas_name_the_extra(text_model):
     script = "import sys; sys.modules['ray'] = None; from mmserve import cli; raise SystemExit(cli.main())"
     command = [sys.executable, "-c", script]
-    assert "mmserve[ray]" in failure_of(text_model, *TWO, command=command)
+    assert ".[ray]" in failure_of(text_model, *TWO, command=command)
     with serving(text_model, *CPU, "--data-parallel-size", "1", command=command) as server:
         assert post(server, SHORT).status_code == 200
         assert len(tree(server.process)) == 1
@@ -510,11 +521,6 @@ def test_what_a_replica_asks_for(settings, count, machines, options, memory_shar
 def test_replicas_that_cannot_be_placed_are_refused(settings, machines, words):
     with pytest.raises(LoadError, match=words):
         place(EngineConfig(**settings), 2, machines)
-
-
-def test_cores_are_dealt_from_the_mask():
-    assert [cores_of(rank, 2, [4, 5, 8, 9, 11]) for rank in (0, 1)] == [{4, 5}, {8, 9}]
-    assert [cores_of(rank, 1, [2, 3]) for rank in range(3)] == [{2}, {3}, {2}]
 
 
 @pytest.mark.parametrize(

@@ -90,6 +90,8 @@ async def serve_app(app: ASGIApp, service: Service, config: ServerConfig) -> Non
             timeout_keep_alive=KEEP_ALIVE_SECONDS,
             timeout_graceful_shutdown=math.ceil(config.drain_seconds) + LAST_WORDS_SECONDS,
             ws="none",
+            proxy_headers=False,  # nothing here asks who the client is
+            access_log=False,
         )
     )
 

@@ -166,6 +166,12 @@ async def test_the_cache_is_sized_from_free_memory(npu_engine, tmp_path, card, c
     assert 2**15 < tokens < 8 * (2**13 + 2**12)
 
 
+async def test_an_engine_keeps_to_its_share_of_a_card(npu_engine, tmp_path, card):
+    save_text_model(tmp_path, "llama", head_dim=128, max_position_embeddings=2**15)
+    async with npu_engine(tmp_path, max_num_seqs=32, graphs=False, memory_share=0.3):
+        assert 0.2 < card.reserved() / card.total_bytes < 0.3
+
+
 async def test_nan_logits_fail_only_their_request(npu_engine, tmp_path):
     oracle = Oracle(save_text_model(tmp_path, "llama", head_dim=64))
     weights = load_file(tmp_path / "model.safetensors")

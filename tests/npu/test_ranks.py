@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import os
 
 import pytest
 import torch
@@ -10,6 +11,8 @@ from mmserve import LoadError
 from mmserve.backends import create_backend, selfcheck
 from mmserve.backends.probes import BETWEEN_RANKS
 from mmserve.config import EngineConfig
+from mmserve.server.layout import lay_out
+from mmserve.server.settings import ScaleConfig
 from tests.npu.parity import assert_close, metric
 from tests.npu.test_selfcheck import MINERU
 from tests.test_parity import CONVERSATIONS
@@ -60,3 +63,13 @@ def test_too_few_cards_are_named(card):
         LoadError, match="size of 2 needs as many cards from npu:3 on, and this process sees 4"
     ):
         create_backend(EngineConfig(device="npu:3", tensor_parallel_size=2))
+
+
+def test_devices_become_ranks_when_the_model_is_too_large_for_one(card, npu_vlm):
+    """The card has 2 GiB, and this cache takes 2 GiB unless its two KV heads are split."""
+    asked = EngineConfig(kv_cache_tokens=2**21)
+    engine, replicas = lay_out(str(npu_vlm), asked, ScaleConfig(devices="1,3"))
+    assert (engine.tensor_parallel_size, replicas) == (2, 1)
+    assert os.environ["ASCEND_RT_VISIBLE_DEVICES"] == "1,3"
+    with pytest.raises(LoadError, match="no npu:2, as this process sees 2"):
+        lay_out(str(npu_vlm), asked, ScaleConfig(devices="0,2"))

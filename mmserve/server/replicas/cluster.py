@@ -33,6 +33,8 @@ def set_environment(is_local: bool) -> None:
         os.environ["RAY_AUTH_MODE"] = "token"
         os.environ.setdefault("RAY_AUTH_TOKEN", secrets.token_hex(32))
         os.environ.setdefault("RAY_SERVE_LOG_TO_STDERR", "0")  # Serve's own logs still go to its files
+        # Our handlers never block, so a token need not hop between event loops on its way.
+        os.environ.setdefault("RAY_SERVE_RUN_USER_CODE_IN_SEPARATE_THREAD", "0")
         os.environ.setdefault("RAY_DEDUP_LOGS", "0")  # or one replica's line would hide the other's
         os.environ.setdefault("RAY_prestart_worker_first_driver", "0")  # an idle process for each core
         os.environ.setdefault("RAY_enable_worker_prestart", "0")

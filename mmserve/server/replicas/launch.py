@@ -15,7 +15,7 @@ from mmserve.config import EngineConfig
 from mmserve.errors import EngineError
 from mmserve.server.replicas import cluster
 from mmserve.server.replicas.fleet import Fleet
-from mmserve.server.replicas.placement import local_resources, place, usable_cores
+from mmserve.server.replicas.placement import local_resources, place
 from mmserve.server.replicas.replica import OWNERS_NAMESPACE, bind_replicas
 from mmserve.server.settings import ServerConfig
 
@@ -75,11 +75,7 @@ class Launch:
             "starting %d replicas on %s as %s; each asks Ray for %s, and takes %d requests at once",
             *(self._count, device, self._name, placement.actor_options, placement.max_requests),
         )
-        # On a card, torch_npu picks the cores near it; on a cluster, other work has cores that we do not know.
-        cores = usable_cores() if is_local and placement.actor_options.keys() == {"num_cpus"} else []
-        replicas = bind_replicas(
-            self._model, placement, self._config, self._count, cores=cores, has_owner=not is_local
-        )
+        replicas = bind_replicas(self._model, placement, self._config, self._count, has_owner=not is_local)
         serve.start(proxy_location="Disabled")  # changes nothing where Serve already runs
         self._undo.callback(serve.delete, self._name)
         # With no route, a cluster's proxy does not offer the replicas to those without the key.

@@ -2,7 +2,6 @@
 
 import logging
 import math
-import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -15,6 +14,7 @@ from mmserve.backends.cuda import CudaBackend
 from mmserve.backends.npu import NpuBackend, npu_is_present
 from mmserve.config import EngineConfig
 from mmserve.errors import LoadError
+from mmserve.frontend import count_cores
 
 logger = logging.getLogger(__name__)
 
@@ -36,20 +36,10 @@ class Placement:
     num_threads: int
 
 
-def usable_cores() -> list[int]:
-    has_affinity = hasattr(os, "sched_getaffinity")
-    return sorted(os.sched_getaffinity(0)) if has_affinity else list(range(os.cpu_count() or 1))
-
-
 def local_resources() -> Resources:
     """The cards as torch counts them, since Ray would also count those that this torch cannot use."""
     num_npus = torch.get_device_module("npu").device_count() if npu_is_present() else 0
-    return {"CPU": len(usable_cores()), "GPU": torch.cuda.device_count(), "NPU": num_npus}
-
-
-def cores_of(rank: int, num_threads: int, cores: Sequence[int]) -> set[int]:
-    """Replicas take runs of cores in turn, and start over when there are more replicas than cores."""
-    return {cores[(rank * num_threads + index) % len(cores)] for index in range(num_threads)}
+    return {"CPU": count_cores(), "GPU": torch.cuda.device_count(), "NPU": num_npus}
 
 
 def choose_device(device: str, machines: Sequence[Resources]) -> str:

@@ -4,8 +4,7 @@ import asyncio
 import logging
 import os
 import sys
-from collections.abc import AsyncIterator, Sequence
-from contextlib import suppress
+from collections.abc import AsyncIterator
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple, cast
@@ -21,7 +20,7 @@ from mmserve.config import EngineConfig
 from mmserve.frontend import Frontend
 from mmserve.server.app import create_app
 from mmserve.server.replicas.cluster import confine_replica_port
-from mmserve.server.replicas.placement import Placement, cores_of
+from mmserve.server.replicas.placement import Placement
 from mmserve.server.replies import INTERNAL_ERROR, error_body, event
 from mmserve.server.run import LAST_WORDS_SECONDS, favour_the_device_thread
 from mmserve.server.settings import ServerConfig
@@ -83,18 +82,18 @@ class Replica:
         model: str,
         placement: Placement,
         config: ServerConfig,
-        cores: Sequence[int],
         has_owner: bool,
         log_level: int,
     ) -> None:
         log_to_the_command(log_level)
-        self._num_threads, self._cores, self._has_owner = placement.num_threads, cores, has_owner
+        self._has_owner = has_owner
         confine_replica_port()
         self._exiting: asyncio.Task[None] | None = None
         rank = serve.get_replica_context().rank
         self._frontend = Frontend(model, with_own_trace(placement.engine_config, rank.rank))
         self._app = create_app(self._frontend, model, config)
         await self.reconfigure(None, rank)
+        # Not pinned: Ray's threads and the event loop would then take turns with the device thread.
         torch.set_num_threads(placement.num_threads)
         await self._frontend.start()
         self._fixed_replies = {
@@ -106,10 +105,6 @@ class Replica:
     async def reconfigure(self, user_config: None, rank: ReplicaRank) -> None:
         """Serve calls it when the rank changes, as it can after another replica has gone."""
         self._rank = rank.rank
-        if self._cores and hasattr(os, "sched_setaffinity"):
-            for thread in os.listdir("/proc/self/task"):  # the mask is a thread's own
-                with suppress(ProcessLookupError):
-                    os.sched_setaffinity(int(thread), cores_of(rank.rank, self._num_threads, self._cores))
 
     async def stream(self, method: str, path: str, body: bytes) -> AsyncIterator[Piece]:
         """Cancelling the call aborts the request."""
@@ -182,11 +177,10 @@ def bind_replicas(
     config: ServerConfig,
     count: int,
     *,
-    cores: Sequence[int] = (),
     has_owner: bool = False,
     drain_seconds: float = 0,
 ) -> Any:
-    """`cores` are for the replicas to divide. With `has_owner`, they last as long as the actor of their name."""
+    """With `has_owner`, the replicas last as long as the actor of their name."""
     deployment: Any = serve.deployment(
         Replica,
         num_replicas=count,
@@ -199,4 +193,4 @@ def bind_replicas(
     )
     log_level = logging.getLogger("mmserve").level or logging.INFO
     # The front checks the key, so it need not enter Ray's stores.
-    return deployment.bind(model, placement, replace(config, api_key=None), cores, has_owner, log_level)
+    return deployment.bind(model, placement, replace(config, api_key=None), has_owner, log_level)

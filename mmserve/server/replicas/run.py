@@ -8,7 +8,7 @@ from mmserve.server.replicas.cluster import set_environment
 from mmserve.server.run import serve_app
 from mmserve.server.settings import ServerConfig
 
-NO_RAY = "replicas run on Ray Serve; install the ray extra: pip install 'mmserve[ray]'"
+NO_RAY = "replicas run on Ray Serve; in a checkout of mmserve, run: pip install '.[ray]'"
 
 
 async def serve_replicas(

@@ -21,7 +21,7 @@ from torch_npu.linked import LinkedCard
 from torch_npu.paced import PacedCard
 
 __version__ = f"{VERSION} (stand-in)"
-NUM_CARDS = 4
+NUM_CARDS = len(os.environ.get("ASCEND_RT_VISIBLE_DEVICES", "0,1,2,3").split(","))
 
 
 class NPUGraph:

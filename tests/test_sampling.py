@@ -2,6 +2,7 @@
 
 import asyncio
 from collections import Counter
+from functools import partial
 
 import pytest
 import torch
@@ -54,9 +55,10 @@ def expected(oracle):
     [
         {"overlap": False},
         {"overlap": True},
+        {"overlap": True, "drafts": False},
         {"overlap": True, "device": "portable", "max_model_len": 200, "kv_cache_tokens": 320},
     ],
-    ids=["serial", "overlapped", "preempted"],
+    ids=["serial", "overlapped", "launched before the commit", "preempted"],
 )
 async def test_penalties_bias_and_bans_differ_by_row(tiny_vlm, expected, settings):
     async with Engine(tiny_vlm, **{"device": "cpu", "max_num_seqs": 5, **settings}) as engine:
@@ -133,3 +135,18 @@ async def test_stop_token_ids(engine, expected):
     stop = expected[0][6]
     reply = await engine.chat(CHAT, temperature=0, stop_token_ids=[stop])
     assert (reply.token_ids, reply.finish_reason) == (expected[0][: expected[0].index(stop) + 1], "stop")
+
+
+async def test_a_row_that_ran_past_its_end_leaves_no_trace(tiny_vlm, oracle, expected):
+    """With no drafts, a step is launched before the one that ends the reply has been read."""
+    eos, stop = oracle.tokenizer.eos_token_id, expected[0][6]
+    async with Engine(tiny_vlm, device="cpu", overlap=True, drafts=False, max_num_seqs=1) as engine:
+        ask = partial(engine.chat, CHAT, temperature=0, max_tokens=30)
+        stopped, next_in_row, held_back = await asyncio.gather(
+            ask(stop_token_ids=[stop], presence_penalty=1e-6),
+            ask(ignore_eos=True, **GREEDY_OPTIONS[4]),
+            ask(logit_bias={eos: 100}, min_tokens=5),
+        )
+    assert stopped.token_ids == expected[0][: expected[0].index(stop) + 1]
+    assert next_in_row.token_ids == expected[4][:30]
+    assert held_back.token_ids.index(eos) == 5

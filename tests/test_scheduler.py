@@ -201,5 +201,7 @@ def test_ngram_bans_equal_a_plain_search(size, history, draft):
     expected = {
         (place, token) for place in range(len(draft) + 1) for token in banned(history + draft[:place])
     }
+    for token in range(4):
+        assert sequence.ngram_ban.would_ban_after(token) == bool(banned([*history, token]))
     # Twice: a draft must leave no trace.
     assert set(sequence.bans(draft, 0)) == expected == set(sequence.bans(draft, 0))

@@ -2,7 +2,8 @@
 
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from itertools import chain
 
 from torch import Tensor
 
@@ -16,6 +17,7 @@ from mmserve.runtime.timeline import Timeline
 from mmserve.scheduling.blocks import SCRATCH_BLOCK
 from mmserve.scheduling.plan import Plan
 from mmserve.scheduling.scheduler import Scheduler, Selection
+from mmserve.scheduling.sequel import Sequel
 from mmserve.scheduling.sequence import Sequence
 from mmserve.trace import DECODE, HOST, VISION
 from mmserve.vision.encoder import Encoder
@@ -28,6 +30,13 @@ class Step:
     plan: Plan
     started: float
     done: Event
+    # Once it is done:
+    ended: float = 0.0
+    chosen: list[list[int]] = field(default_factory=list)  # [entry][place]
+
+    @property
+    def is_sound(self) -> bool:
+        return NOT_A_NUMBER not in chain.from_iterable(self.chosen)
 
 
 @dataclass
@@ -85,20 +94,19 @@ class Pipeline:
     def turn(self) -> None:
         self._take_in()
         selection = self._scheduler.select()
-        running = self._step
-        goes_on = running and selection and running.selection.sequences == selection.sequences
-        # Where replies end at nearly every step, the guess would be wasted.
-        if running and goes_on and running.plan.is_decode and self._batch_is_steady:
-            self._runner.anticipate(running.plan)
+        sequel = self._anticipate(selection) if selection else None
         # With overlap, the device is idle from the end of this wait to the launch: keep that stretch short.
-        self._finish_step()
-        if selection and (plan := self._scheduler.plan(selection)):
-            started = time.perf_counter()
-            self._metrics.busy.set(True)
-            with self._timeline.launching(DECODE, "decode" if plan.is_decode else "prefill", len(plan.rows)):
-                self._step = Step(selection, plan, started, self._runner.launch(plan))
-            if not self._overlap:
-                self._finish_step()
+        step = self._wait()
+        if step and selection and sequel and step.is_sound and (plan := sequel.complete(step.chosen)):
+            self._launch(selection, plan)
+            sequel.launched()
+            self._commit(step)
+        else:
+            self._commit(step)
+            if selection and (plan := self._scheduler.plan(selection)):
+                self._launch(selection, plan)
+                if not self._overlap:
+                    self._commit(self._wait())
         self._report()
         self._encode(selection)
 
@@ -129,22 +137,44 @@ class Pipeline:
                 self._encoder.add(sequence.id, job.prompt.images, sequence.rank)
                 job.prompt.images = []
 
-    def _finish_step(self) -> None:
-        """Only what the next launch depends on; `_report` does the rest."""
+    def _anticipate(self, selection: Selection) -> Sequel | None:
+        running = self._step
+        # Where replies end at nearly every step, the work would be wasted.
+        if not (running and running.plan.is_decode and self._batch_is_steady):
+            return None
+        if running.selection.sequences != selection.sequences:
+            return None
+        self._runner.anticipate(running.plan)
+        if not self._runner.sampler.scoring_rows.isdisjoint(running.plan.rows):
+            return None  # the next launch would overwrite log-probabilities that have not been read
+        return self._scheduler.sequel(running.plan, selection.sequences)
+
+    def _launch(self, selection: Selection, plan: Plan) -> None:
+        started = time.perf_counter()
+        self._metrics.busy.set(True)
+        with self._timeline.launching(DECODE, "decode" if plan.is_decode else "prefill", len(plan.rows)):
+            self._step = Step(selection, plan, started, self._runner.launch(plan))
+
+    def _wait(self) -> Step | None:
         step, self._step = self._step, None
+        if step:
+            waiting_since = time.perf_counter()
+            step.done.synchronize()
+            step.ended = time.perf_counter()
+            self._timeline.trace.add(HOST, "wait", waiting_since, step.ended)
+            self._note_device_state()
+            step.chosen = self._runner.sampler.read_tokens(step.plan)
+        return step
+
+    def _commit(self, step: Step | None) -> None:
+        """Only what the next plan depends on; `_report` does the rest."""
         if step is None:
             return
-        waiting_since = time.perf_counter()
-        step.done.synchronize()
-        ended = time.perf_counter()
-        plan, sampler, seconds = step.plan, self._runner.sampler, ended - step.started
-        self._timeline.trace.add(HOST, "wait", waiting_since, ended)
-        self._note_device_state()
-        chosen = sampler.read_tokens(plan)
-        if min(map(min, chosen)) == NOT_A_NUMBER:
-            self._fail_unsound(step, chosen)
+        plan, sampler, seconds = step.plan, self._runner.sampler, step.ended - step.started
+        if not step.is_sound:
+            self._fail_unsound(step)
         num_running = len(self._scheduler.running)
-        committed = self._scheduler.commit(step.selection, plan, chosen, seconds)
+        committed = self._scheduler.commit(step.selection, plan, step.chosen, seconds)
         self._batch_is_steady = len(self._scheduler.running) == num_running
         logprobs = {}
         if not sampler.scoring_rows.isdisjoint(plan.rows):
@@ -155,8 +185,10 @@ class Pipeline:
                     )
         self._result = Result(plan.is_decode, seconds, committed, logprobs)
 
-    def _fail_unsound(self, step: Step, chosen: list[list[int]]) -> None:
-        for sequence, blocks, tokens in zip(step.selection.sequences, step.plan.blocks, chosen, strict=True):
+    def _fail_unsound(self, step: Step) -> None:
+        for sequence, blocks, tokens in zip(
+            step.selection.sequences, step.plan.blocks, step.chosen, strict=True
+        ):
             if NOT_A_NUMBER in tokens:
                 self._runner.clear([SCRATCH_BLOCK, *blocks])
                 self._fail(sequence.id, "the model's logits are NaN or infinite; try another dtype")

@@ -1,32 +1,41 @@
 """The `no_repeat_ngram_size` ban, kept incrementally over generated tokens."""
 
+MODULUS = 2**61 - 1
+BASE = 0x1B873593CC9E2D51
+
 
 class NgramBan:
-    def __init__(self, size: int) -> None:
-        self._context = size - 1
-        self._tokens: list[int] = []
-        # Hashes stand for contexts: at MinerU's size of 100 the tuples would cost 800 bytes a token.
-        self._followers: dict[int | None, list[int]] = {}
-        self._keys = [self._current_key()]
+    """A rolling hash stands for each context, so that a token costs the same at MinerU's size of 100."""
 
-    def _current_key(self) -> int | None:
-        start = len(self._tokens) - self._context
-        return hash(tuple(self._tokens[start:])) if start >= 0 else None
+    def __init__(self, size: int) -> None:
+        self._context, self._oldest_weight = size - 1, pow(BASE, size - 1, MODULUS)
+        self._tokens: list[int] = []
+        self._hashes = [0]  # of the context after each count of tokens
+        # Tuples, because the garbage collector would have to visit a list for every token.
+        self._followers: dict[int, tuple[int, ...]] = {}
+
+    def _hash_after(self, token: int) -> int:
+        if not self._context:
+            return 0
+        leaving = self._tokens[-self._context] + 1 if len(self._tokens) >= self._context else 0
+        return (self._hashes[-1] * BASE + token + 1 - leaving * self._oldest_weight) % MODULUS
 
     def push(self, token: int) -> None:
-        self._followers.setdefault(self._keys[-1], []).append(token)
+        if len(self._tokens) >= self._context:
+            self._followers[self._hashes[-1]] = (*self.banned(), token)
+        self._hashes.append(self._hash_after(token))
         self._tokens.append(token)
-        self._keys.append(self._current_key())
 
     def pop(self) -> None:
-        self._keys.pop()
+        self._hashes.pop()
         self._tokens.pop()
-        followers = self._followers[self._keys[-1]]
-        followers.pop()
-        if not followers:
-            del self._followers[self._keys[-1]]
+        if len(followers := self._followers.pop(self._hashes[-1], ())) > 1:
+            self._followers[self._hashes[-1]] = followers[:-1]
 
-    def banned(self) -> list[int]:
+    def banned(self) -> tuple[int, ...]:
         """The tokens that would complete an n-gram already generated."""
-        key = self._keys[-1]
-        return [] if key is None else self._followers.get(key, [])
+        return self._followers.get(self._hashes[-1], ())
+
+    def would_ban_after(self, token: int) -> bool:
+        after = self._hash_after(token)
+        return after in self._followers or after == self._hashes[-1]

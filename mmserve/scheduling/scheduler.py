@@ -13,6 +13,7 @@ from operator import attrgetter
 from mmserve.scheduling.blocks import BlockPool
 from mmserve.scheduling.drafter import Draft
 from mmserve.scheduling.plan import MAX_WIDTH, Plan
+from mmserve.scheduling.sequel import Sequel
 from mmserve.scheduling.sequence import Sequence
 from mmserve.scheduling.share import TimeShare
 from mmserve.scheduling.widths import WidthPolicy
@@ -96,6 +97,12 @@ class Scheduler:
         if not selection.sequences:
             return None
         return self._plan_decode(selection) if selection.is_decode else self._plan_prefill(selection)
+
+    def sequel(self, running: Plan, sequences: list[Sequence]) -> Sequel | None:
+        """In place of `plan`, where the selection is the sequences of the running decode step."""
+        if Sequel.suits(running, sequences) and self._widths.passes(len(sequences)):
+            return Sequel(running, sequences)
+        return None
 
     def commit(
         self, selection: Selection, plan: Plan, chosen: list[list[int]], seconds: float

@@ -59,12 +59,22 @@ class WidthPolicy:
     def observe(self, num_rows: int, width: int, seconds: float) -> None:
         self._costs[num_rows].observe(width, seconds)
 
+    def passes(self, num_rows: int) -> bool:
+        """Whether the next step is narrow whatever its tokens. If so, that counts as a step of rest."""
+        if self._rest_steps <= 0 and self._widths_for(num_rows):
+            return False
+        self._rest_steps -= 1
+        return True
+
     def propose(self, sequences: list[Sequence]) -> tuple[int, list[Draft]]:
         """The width, and unless that is 1, a draft for each sequence that fits it."""
-        self._rest_steps -= 1
-        if self._rest_steps >= 0 or not (widths := self._widths_for(len(sequences))):
+        if self.passes(len(sequences)):
             return 1, []
-        started, cost = time.perf_counter(), self._costs[len(sequences)]
+        started, cost, widths = (
+            time.perf_counter(),
+            self._costs[len(sequences)],
+            self._widths_for(len(sequences)),
+        )
         if cost.needs_narrow_step:
             return 1, []
         drafts = [sequence.draft(widths[-1] - 1) for sequence in sequences]

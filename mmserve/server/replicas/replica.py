@@ -1,6 +1,7 @@
 """The Serve deployment: a whole engine and its routes, called through a handle."""
 
 import asyncio
+import itertools
 import logging
 import os
 import sys
@@ -30,6 +31,10 @@ logger = logging.getLogger(__name__)
 HEALTH_CHECK_SECONDS = 1
 OWNERS_NAMESPACE = "mmserve"
 FIXED_PATHS = ("/v1/models", "/get_model_info")
+# Ray holds the GIL for a millisecond or two to send a piece, so a stream's events gather in between.
+MIN_SPACING_SECONDS = 0.15
+SPACING_SECONDS_PER_CALL = 0.015
+PROMPT_PIECES = 2  # the headers and the first token go at once, as does the end
 
 
 class Piece(NamedTuple):
@@ -86,7 +91,7 @@ class Replica:
         log_level: int,
     ) -> None:
         log_to_the_command(log_level)
-        self._has_owner = has_owner
+        self._has_owner, self._num_calls = has_owner, 0
         confine_replica_port()
         self._exiting: asyncio.Task[None] | None = None
         rank = serve.get_replica_context().rank
@@ -126,9 +131,12 @@ class Replica:
                 )
 
         responding = asyncio.create_task(respond())
+        self._num_calls += 1
         try:
-            while True:
-                # Everything that waits goes as one piece, since Ray's cost is per piece.
+            for number in itertools.count():
+                if number >= PROMPT_PIECES:
+                    spacing = max(MIN_SPACING_SECONDS, SPACING_SECONDS_PER_CALL * self._num_calls)
+                    await asyncio.wait([responding], timeout=spacing)
                 messages = [await sent.get()]
                 while not (sent.empty() or ends_response(messages[-1])):
                     messages.append(sent.get_nowait())
@@ -136,6 +144,7 @@ class Replica:
                 if piece.is_last:
                     return
         finally:
+            self._num_calls -= 1
             responding.cancel()
 
     def report(self) -> Report:

@@ -152,6 +152,7 @@ async def doctor(model: str, config: EngineConfig) -> bool:
     plain: dict[str, Any] = {
         "device": "portable",
         "dtype": "float32",
+        "tensor_parallel_size": None,
         "trace": None,
         "overlap": None,
         **sizes,

@@ -1,7 +1,9 @@
 """Tensor parallelism between real processes, over gloo."""
 
 import asyncio
+import shutil
 import subprocess
+import sys
 
 import httpx
 import psutil
@@ -91,6 +93,12 @@ def test_a_dead_rank_ends_the_server(tiny_vlm):
             assert "rank 1 ended with code -9" in reply.read().decode()
         assert server.process.wait(60) == 1
         assert b"rank 1 ended with code -9" in server.process.stderr.read()
+
+
+async def test_a_rank_that_cannot_start_fails_the_start(tiny_vlm, monkeypatch):
+    monkeypatch.setattr(sys, "executable", shutil.which("false"))
+    with pytest.raises(LoadError, match="rank 1 ended with code 1"):
+        await Engine(tiny_vlm, device="cpu", tensor_parallel_size=2).start()
 
 
 def test_a_stuck_rank_does_not_outlive_a_killed_server(tiny_vlm):

@@ -1,14 +1,18 @@
 """Whether a model fits on a device, estimated without loading it."""
 
+import logging
+
 from mmserve.backends.group import ALONE, Group
 from mmserve.backends.portable import Backend
 from mmserve.config import EngineConfig
 from mmserve.models.checkpoint import Checkpoint
 from mmserve.models.decoder import check_supported
 from mmserve.models.families import load_config
-from mmserve.models.sharding import Shard, possible_sizes
+from mmserve.models.sharding import Shard, check_size, possible_sizes
 from mmserve.models.weights import count_weights
 from mmserve.runtime.limits import context_length
+
+logger = logging.getLogger(__name__)
 
 # Of a card, for weights and one request's KV. The rest is for activations, graphs and the driver.
 USABLE_SHARE = 0.85
@@ -30,3 +34,15 @@ def needed_bytes(checkpoint: Checkpoint, config: EngineConfig, backend: Backend)
         * backend.dtype.itemsize
         for size, shard in shards.items()
     }
+
+
+def check_split(checkpoint: Checkpoint, config: EngineConfig, backend: Backend) -> None:
+    """Before any rank starts: refuses a size that cannot work, and advises against one that is needless."""
+    fits_on_one = needed_bytes(checkpoint, config, backend)[1] <= usable_bytes(config, backend)
+    check_size(load_config(checkpoint).get_text_config(), backend.group.size)
+    if fits_on_one:
+        logger.warning(
+            "this model fits on one device, so replicas (--data-parallel-size %d) would serve more "
+            "than tensor parallelism",
+            backend.group.size,
+        )

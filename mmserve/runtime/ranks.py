@@ -3,6 +3,7 @@
 Only rank 0 has the tokenizer, the tower and the embedding table, and only its choice of token counts.
 """
 
+import gc
 import os
 import pickle
 import sys
@@ -42,9 +43,9 @@ class Followers:
         """`on_loss` is called on a thread of its own, since the device thread may be stuck in a collective."""
         self._on_loss = on_loss
         self._children: list[Child] = []
-        self._are_wanted, self._loss_reported = True, threading.Event()
+        self._loss_reported = threading.Event()
         self._exits = ExitStack()
-        self.lost_at: float | None = None
+        self.dismissed_at: float | None = None
 
     @contextmanager
     def running(self) -> Iterator[None]:
@@ -57,14 +58,16 @@ class Followers:
                     raise
             finally:
                 self.dismiss()
+                if self._children:
+                    gc.collect()  # a process group cannot close while a graph holds its collectives
 
     def start(self, checkpoint: Checkpoint, config: EngineConfig, backend: Backend) -> None:
         """They load their shards while rank 0 loads its own."""
         for rank in range(1, backend.group.size):
             child = Child(follow)
             self._children.append(child)
-            child.connection.send((str(checkpoint.folder), config, rank))
             threading.Thread(target=self._watch, args=(child, rank, backend), daemon=True).start()
+            child.connection.send((str(checkpoint.folder), config, rank))
 
     def join(self, backend: Backend, limits: Limits) -> None:
         self._replies()  # they have loaded
@@ -84,7 +87,8 @@ class Followers:
 
     def dismiss(self) -> None:
         """From any thread."""
-        self._are_wanted = False
+        if self._children and self.dismissed_at is None:
+            self.dismissed_at = time.monotonic()
         for child in self._children:
             child.kill()
 
@@ -93,9 +97,8 @@ class Followers:
 
     def _watch(self, child: Child, rank: int, backend: Backend) -> None:
         code = child.process.wait()
-        if self._are_wanted:
+        if self.dismissed_at is None:
             self._on_loss(EngineError(f"rank {rank} ended with code {code}"))
-            self.lost_at = time.monotonic()
             self._loss_reported.set()
             self.dismiss()
             backend.group.abort()

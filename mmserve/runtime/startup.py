@@ -12,9 +12,8 @@ from mmserve.config import EngineConfig
 from mmserve.errors import LoadError
 from mmserve.metrics import Metrics
 from mmserve.models.checkpoint import Checkpoint
-from mmserve.models.families import Model, load_config, load_model
-from mmserve.models.sharding import check_size
-from mmserve.runtime.fit import needed_bytes, usable_bytes
+from mmserve.models.families import Model, load_model
+from mmserve.runtime.fit import check_split
 from mmserve.runtime.job import Progress
 from mmserve.runtime.limits import Limits, count_blocks, settle_limits
 from mmserve.runtime.pipeline import Pipeline
@@ -61,13 +60,7 @@ def build_pipeline(
 ) -> tuple[Pipeline, Loaded]:
     tuning, checkpoint, is_shared = backend.tuning, Checkpoint(name), backend.group.size > 1
     if is_shared:
-        check_size(load_config(checkpoint).get_text_config(), backend.group.size)
-        if needed_bytes(checkpoint, config, backend)[1] <= usable_bytes(config, backend):
-            logger.warning(
-                "this model fits on one device, so replicas (--data-parallel-size %d) would serve more "
-                "than tensor parallelism",
-                backend.group.size,
-            )
+        check_split(checkpoint, config, backend)
         followers.start(checkpoint, config, backend)
     model = load_model(checkpoint, backend, config.load_format)
     limits = settle_limits(config, model.decoder, backend)

@@ -9,13 +9,14 @@ import torch
 
 from mmserve.backends import create_backend
 from mmserve.config import EngineConfig
+from mmserve.errors import LoadError
 from mmserve.metrics import Metrics
 from mmserve.runtime.job import Job, Progress
 from mmserve.runtime.pipeline import Pipeline
 from mmserve.runtime.ranks import Followers
 from mmserve.runtime.startup import Loaded, build_pipeline
 
-UNWIND_SECONDS = 2  # for a collective that has lost a rank to fail, with libraries where it does
+UNWIND_SECONDS = 5  # once the other ranks have gone; some libraries would wait for them for ever
 
 
 class Listener(Protocol):
@@ -36,9 +37,9 @@ class Worker(threading.Thread):
 
     @property
     def is_stalled(self) -> bool:
-        now, started, lost_at = time.monotonic(), self._turn_started, self._followers.lost_at
-        if lost_at is not None:
-            return now - lost_at > UNWIND_SECONDS
+        now, started, alone_since = time.monotonic(), self._turn_started, self._followers.dismissed_at
+        if alone_since is not None:
+            return now - alone_since > UNWIND_SECONDS
         return started is not None and now - started > self._config.stall_seconds
 
     def stop(self) -> None:
@@ -57,21 +58,27 @@ class Worker(threading.Thread):
     def run(self) -> None:
         try:
             with torch.inference_mode(), self._followers.running():
-                backend = create_backend(self._config)
-                pipeline, loaded = build_pipeline(
-                    self._model,
-                    self._config,
-                    backend,
-                    self._followers,
-                    self._metrics,
-                    self._listener.on_progress,
-                )
-                with backend.serving():
-                    self._listener.on_ready(loaded)
-                    self._serve(pipeline)
-                    pipeline.drain()
+                self._load_and_serve()
         except BaseException as error:
             self._listener.on_death(error)
+
+    def _load_and_serve(self) -> None:
+        backend = create_backend(self._config)
+        try:
+            pipeline, loaded = build_pipeline(
+                self._model, self._config, backend, self._followers, self._metrics, self._listener.on_progress
+            )
+        except RuntimeError as error:
+            if "out of memory" not in str(error):  # torch_npu does not always raise torch's class for it
+                raise
+            raise LoadError(
+                f"the model does not fit in the free memory of {backend.device}; free some, lower max_model_len "
+                "or max_num_seqs, or split it over more cards with tensor_parallel_size"
+            ) from error
+        with backend.serving():
+            self._listener.on_ready(loaded)
+            self._serve(pipeline)
+            pipeline.drain()
 
     def _serve(self, pipeline: Pipeline) -> None:
         while True:

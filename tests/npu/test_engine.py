@@ -172,6 +172,12 @@ async def test_an_engine_keeps_to_its_share_of_a_card(npu_engine, tmp_path, card
         assert 0.2 < card.reserved() / card.total_bytes < 0.3
 
 
+async def test_a_model_that_does_not_fit_names_the_remedy(npu_vlm, card):
+    card.total_bytes = 2**20
+    with pytest.raises(LoadError, match=r"does not fit in the free memory of npu:0.*tensor_parallel_size"):
+        await Engine(npu_vlm, device="npu").start()
+
+
 async def test_nan_logits_fail_only_their_request(npu_engine, tmp_path):
     oracle = Oracle(save_text_model(tmp_path, "llama", head_dim=64))
     weights = load_file(tmp_path / "model.safetensors")

@@ -2,8 +2,9 @@
 
 import os
 import socket
+import sys
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from datetime import timedelta
 
@@ -14,6 +15,21 @@ from mmserve.errors import LoadError
 
 TIMEOUT = timedelta(minutes=5)
 all_gather = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)  # renamed in torch 2.13
+
+
+@contextmanager
+def new_threads_never_preempt() -> Iterator[None]:
+    """With no core to spare, a gloo thread that preempts on waking more than doubles a collective's time."""
+    if sys.platform != "linux" or os.sched_getscheduler(0) != os.SCHED_OTHER:
+        yield
+        return
+    with suppress(OSError):  # some sandboxes have one policy only
+        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+    try:
+        yield
+    finally:
+        with suppress(OSError):
+            os.sched_setscheduler(0, os.SCHED_OTHER, os.sched_param(0))
 
 
 @dataclass(frozen=True)
@@ -32,7 +48,8 @@ class Group:
         loopback = next(name for _, name in socket.if_nameindex() if name.startswith("lo"))
         for variable in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
             os.environ.setdefault(variable, loopback)
-        dist.init_process_group(library, f"file://{meeting_place}", TIMEOUT, self.size, self.rank)
+        with new_threads_never_preempt() if library == "gloo" else nullcontext():
+            dist.init_process_group(library, f"file://{meeting_place}", TIMEOUT, self.size, self.rank)
         try:
             yield
         finally:

@@ -111,6 +111,9 @@ class CheckingCard(Card):
     def _run(self, func, args, kwargs, only_shapes=False):
         name = func._opname
         self.runs[name] += 1
+        if name == "linear" and len(args[0]) > 8:
+            # As the card sums; and a CPU without bfloat16 would take many times as long.
+            return func(*map_tensors(torch.Tensor.float, args), **kwargs).to(args[0].dtype)
         if func.namespace != "npu":
             # As on the card, plain GELU is always the tanh form.
             return func(*args, **kwargs | ({"approximate": "tanh"} if name == "gelu" else {}))

@@ -1,20 +1,23 @@
 """One stream on two tensor-parallel ranks against one.
 
-python -m benchmarks.ranks paced          SIMULATED: Qwen2.5-7B's shapes on linked stand-in cards
-python -m benchmarks.ranks gloo [MODEL]   measured: one core for each rank
+python -m benchmarks.ranks paced   SIMULATED: Qwen2.5-7B's shapes on linked stand-in cards
+python -m benchmarks.ranks gloo    measured: Qwen2-0.5B's shapes, with one core for each rank
 """
 
 import argparse
 import os
 import random
+import tempfile
 import time
 from concurrent.futures import ProcessPoolExecutor
 from multiprocessing import get_context
+from pathlib import Path
 from statistics import median
 from typing import Any
 from unittest import mock
 
 from benchmarks.paced import paced
+from benchmarks.shapes import write_shapes
 from mmserve import BlockingEngine
 
 ROUNDS = 3
@@ -29,7 +32,7 @@ def paced_stream(size: int) -> dict[str, float]:
         return rig.one_stream(body, 256, repeats=3)
 
 
-def gloo_stream(size: int, model: str) -> dict[str, float]:
+def gloo_stream(size: int, model: Path) -> dict[str, float]:
     """Rank 0's time in collectives includes its waits for the other rank."""
     os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:size])
     from mmserve.backends.group import Group
@@ -49,11 +52,16 @@ def gloo_stream(size: int, model: str) -> dict[str, float]:
     with (
         mock.patch.multiple(Group, sum=timed(Group.sum), join_columns=timed(Group.join_columns)),
         BlockingEngine(
-            model, device="cpu", tensor_parallel_size=size, drafts=False, loop_guard=False
+            model,
+            device="cpu",
+            load_format="dummy",
+            tensor_parallel_size=size,
+            drafts=False,
+            loop_guard=False,
         ) as engine,
     ):
-        chat = [{"role": "user", "content": "word " * PROMPT_TOKENS}]
-        deltas = engine.stream(chat, max_tokens=257, temperature=0, ignore_eos=True)
+        chat = [{"role": "user", "content": "w" * PROMPT_TOKENS}]
+        deltas = engine.stream(chat, max_tokens=129, temperature=0, ignore_eos=True)
         next(deltas)
         started, in_collectives = time.perf_counter(), 0.0
         count = sum(len(delta.token_ids) for delta in deltas)
@@ -65,20 +73,19 @@ def gloo_stream(size: int, model: str) -> dict[str, float]:
     }
 
 
-def in_new_process(size: int, model: str) -> dict[str, float]:
+def in_new_process(size: int) -> dict[str, float]:
     """torch counts its cores once."""
-    with ProcessPoolExecutor(1, get_context("spawn")) as pool:
-        return pool.submit(gloo_stream, size, model).result()
+    with tempfile.TemporaryDirectory() as folder, ProcessPoolExecutor(1, get_context("spawn")) as pool:
+        return pool.submit(gloo_stream, size, write_shapes("qwen2-0.5b", Path(folder))).result()
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("kind", choices=("paced", "gloo"))
-    parser.add_argument("model", nargs="?", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     args = parser.parse_args()
     runs: dict[int, list[dict[str, float]]] = {1: [], 2: []}
     for size in list(runs) * ROUNDS:
-        runs[size].append(paced_stream(size) if args.kind == "paced" else in_new_process(size, args.model))
+        runs[size].append(paced_stream(size) if args.kind == "paced" else in_new_process(size))
         print(
             f"--tp {size}:",
             ", ".join(f"{key} {value:.4g}" for key, value in runs[size][-1].items()),

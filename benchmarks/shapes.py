@@ -22,7 +22,8 @@ SPECIAL_TOKENS = [
 FIRST_SPECIAL_ID = 151643
 TOKEN_IDS = {token: FIRST_SPECIAL_ID + index for index, token in enumerate(SPECIAL_TOKENS)}
 CHAT_TEMPLATE = (
-    "{% for m in messages %}<|im_start|>{{ m.role }}\n{% for p in m.content %}"
+    "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content if m.content is string }}"
+    "{% for p in m.content if m.content is not string %}"
     "{{ p.text if p.type == 'text' else '<|vision_start|><|image_pad|><|vision_end|>' }}"
     "{% endfor %}<|im_end|>\n{% endfor %}{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
 )
@@ -60,6 +61,7 @@ SHAPES: dict[str, dict[str, dict[str, Any]]] = {
             "patch_size": 14,
         },
     },
+    "qwen2-0.5b": {"config.json": {**QWEN2_05B, "model_type": "qwen2", "tie_word_embeddings": True}},
     "qwen2.5-7b": {
         "config.json": {
             **QWEN2_05B,

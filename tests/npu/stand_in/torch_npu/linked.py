@@ -12,7 +12,7 @@ from torch_npu.kernels import require
 from torch_npu.paced import FLOPS, METER, OPERATOR_SECONDS, POLLED_SECONDS, PacedCard
 
 COLLECTIVE_SECONDS = 30e-6  # on the card, whatever its size
-COLLECTIVES = ("all_reduce", "all_gather", "npu_mm_all_reduce_base")
+COLLECTIVES = ("all_reduce", "all_gather", "all_gather_single", "npu_mm_all_reduce_base")
 HISTORY = 4096  # no rank is ever this many pieces ahead of another
 
 

@@ -183,7 +183,7 @@ class PacedCard(Card):
         if name in self.rules:
             getattr(kernels, name)(*args, **kwargs)
             result = map_tensors(lambda x: x.new_empty(x.shape), self.rules[name](*args, **kwargs))
-        elif name in ("all_reduce", "all_gather"):
+        elif name.startswith(("all_reduce", "all_gather")):
             result = None
         elif name == "index_select":  # torch has no quick shape function for these three
             result = args[0].new_empty(

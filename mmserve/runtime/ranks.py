@@ -124,7 +124,9 @@ class LeadingRunner(Runner):
         super().open_row(row, job)
 
     def launch(self, plan: Plan, eagerly: bool = False) -> Event:
-        self._followers.tell("launch", plan, eagerly)
+        # The cards idle until this arrives: lists travel faster than a class, and only rank 0 needs the bans.
+        fields = plan.is_decode, plan.width, plan.rows, plan.starts, plan.tokens, plan.blocks
+        self._followers.tell("launch", fields, eagerly)
         return super().launch(plan, eagerly)
 
     def clear(self, blocks: list[int]) -> None:
@@ -147,7 +149,8 @@ def follow(leader: Connection) -> None:
         jobs: dict[int, Job] = {}  # by row; the runner holds them weakly
         while True:
             match leader.recv():
-                case "launch", plan, eagerly:
+                case "launch", fields, eagerly:
+                    plan = Plan(*fields)
                     done = runner.launch(plan, eagerly)
                     if plan.is_decode:
                         runner.anticipate(plan)

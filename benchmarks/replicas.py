@@ -65,10 +65,10 @@ def cpu_seconds(server):
 
 def measure(server, num_engines, urls, args):
     first, last = read_page(server, urls[0], args.stream_tokens)
-    # Each engine gets the same pages at once, so that both sides decode batches of the same size.
+    # Each engine has as many pages in flight, so that both sides decode batches of the same size.
     batch = list(islice(cycle(urls), args.pages)) * num_engines
     before, started = cpu_seconds(server), time.perf_counter()
-    with ThreadPoolExecutor(len(batch)) as pool:
+    with ThreadPoolExecutor(args.in_flight * num_engines) as pool:
         list(pool.map(lambda url: read_page(server, url, args.page_tokens), batch))
     seconds = time.perf_counter() - started
     return {
@@ -94,8 +94,9 @@ def warm_server(cores, url, num_engines):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path)
-    parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--pages", type=int, default=2, help="sent at once, for each engine")
+    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--pages", type=int, default=6, help="a round, for each engine")
+    parser.add_argument("--in-flight", type=int, default=2, help="for each engine")
     parser.add_argument("--page-tokens", type=int, default=48)
     parser.add_argument("--stream-tokens", type=int, default=96)
     args = parser.parse_args()

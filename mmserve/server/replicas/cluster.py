@@ -26,7 +26,7 @@ def set_environment(is_local: bool) -> None:
     os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"
     os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
     os.environ["RAY_DISABLE_FAILURE_SIGNAL_HANDLER"] = "1"  # it reports SIGTERM as a crash
-    # The one front's own counts are exact. Once a replica's had expired, a burst would all go to another.
+    # Every reply refreshes a replica's count. Once one had expired, a burst would all go to another replica.
     os.environ.setdefault("RAY_SERVE_QUEUE_LENGTH_CACHE_TIMEOUT_S", "86400")
     os.environ.pop("MMSERVE_API_KEY", None)  # only the front needs it
     if is_local:

@@ -18,6 +18,14 @@ from mmserve.errors import LoadError
 from mmserve.server.replicas.placement import Resources, local_resources
 
 CONNECT_SECONDS = 10
+# A private Ray has no dashboard to feed and a fixed set of actors, so its chores can be rare.
+QUIET = {
+    "RAY_SERVE_CONTROL_LOOP_INTERVAL_S": "0.5",
+    "RAY_SERVE_METRICS_EXPORT_INTERVAL_MS": "10000",
+    "RAY_enable_metrics_collection": "0",
+    "RAY_raylet_report_resources_period_milliseconds": "1000",
+    "RAY_task_events_report_interval_ms": "0",
+}
 
 
 def set_environment(is_local: bool) -> None:
@@ -41,6 +49,8 @@ def set_environment(is_local: bool) -> None:
         os.environ.setdefault("RAY_prestart_worker_first_driver", "0")  # an idle process for each core
         os.environ.setdefault("RAY_enable_worker_prestart", "0")
         os.environ.setdefault("PYTHONWARNINGS", "ignore::DeprecationWarning")  # Serve's, about Ray
+        for name, value in QUIET.items():
+            os.environ.setdefault(name, value)
 
 
 @contextmanager

@@ -18,7 +18,7 @@ from mmserve.server.replicas.replica import Piece, Replica, Report, report_from_
 
 logger = logging.getLogger(__name__)
 
-POLL_SECONDS = 0.5
+POLL_SECONDS = 1
 REPORT_SECONDS = 3
 LOST = "the replica that held this request has stopped; send it again"
 NONE_RUNS = "no replica is running; wait until /health answers 200"

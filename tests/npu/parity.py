@@ -2,7 +2,8 @@
 
 import pytest
 
-TOLERANCE = {"float16": 0.04, "bfloat16": 0.3}
+# On these checkpoints, transformers in float16 is up to 0.03 from itself in float32.
+TOLERANCE = {"float16": 0.06, "bfloat16": 0.3}
 
 
 async def assert_close(engine, oracle, messages, count=8, dtype="float16", adjust=None, **options):

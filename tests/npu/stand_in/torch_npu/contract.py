@@ -7,12 +7,12 @@ import os
 import re
 import subprocess
 import sys
-import tempfile
 import zipfile
 from pathlib import Path
 from types import SimpleNamespace
 
 import torch
+from filelock import FileLock
 
 VERSION = "2.10.0.post4"
 OPERATORS = (
@@ -70,11 +70,12 @@ def extract(wheel):
 def load_contract():
     """(schema by operator, shape rule by operator). A rule takes and returns meta tensors."""
     path = CACHE / "contract.json"
-    if not (path.is_file() and set(json.loads(path.read_text())["schemas"]) == set(OPERATORS)):
-        extracted = extract(fetch_wheel())
-        with tempfile.NamedTemporaryFile("w", dir=CACHE, delete=False) as file:
-            json.dump(extracted, file)
-        os.replace(file.name, path)
+    CACHE.mkdir(parents=True, exist_ok=True)
+    with FileLock(CACHE / "lock"):  # test workers start together
+        if not (path.is_file() and set(json.loads(path.read_text())["schemas"]) == set(OPERATORS)):
+            partial = path.with_suffix(".partial")
+            partial.write_text(json.dumps(extract(fetch_wheel())))
+            partial.replace(path)
     contract = json.loads(path.read_text())
     scope = {
         "torch": torch,

@@ -130,7 +130,14 @@ class CpuBackend(Backend):
             weight.float(), None if bias is None else self.place(bias)
         )
         multiply = torch.ops.quantized.linear_dynamic_fp16.default
-        return lambda x: multiply(x, packed)
+
+        def linear(x: Tensor) -> Tensor:
+            # torch would ask `packed` for `__torch_function__`, and the refusal takes 20 µs a call.
+            with torch._C.DisableTorchFunctionSubclass():
+                out: Tensor = multiply(x, packed)
+            return out
+
+        return linear
 
     def bulk_linear(
         self, weight: Tensor, bias: Tensor | None = None, activation: Activation | None = None

@@ -7,7 +7,7 @@ from mmserve.request import Delta, Logprob, Options, Usage
 from mmserve.runtime.job import Progress, RawLogprobs
 
 INCOMPLETE = "\N{REPLACEMENT CHARACTER}"
-# A character is at most four bytes; a longer run of incomplete ones is invalid and will stay so.
+# Bounds the work on a run of invalid bytes, of which only the last few can still become a character.
 MAX_PENDING_TOKENS = 64
 
 
@@ -26,14 +26,18 @@ class Detokenizer:
         return str(self._tokenizer.decode(tokens, self._skip))
 
     def push(self, tokens: list[int], is_last: bool = False) -> str:
+        text = self._decode(self._window + tokens)
+        is_unfinished = not is_last and text.endswith(INCOMPLETE)
+        if is_unfinished and len(tokens) > 1:
+            return "".join(self.push([token]) for token in tokens)  # so that only that character waits
         self._window += tokens
-        text = self._decode(self._window)
-        may_complete = not is_last and len(self._window) - self._num_read < MAX_PENDING_TOKENS
-        if may_complete and (text.endswith(INCOMPLETE) or len(text) <= len(self._read_text)):
+        may_wait = not is_last and len(self._window) - self._num_read < MAX_PENDING_TOKENS
+        if may_wait and (is_unfinished or len(text) <= len(self._read_text)):
             return ""
-        new_text = text[len(self._read_text) :]
+        end = -1 if is_unfinished else None
+        new_text = text[len(self._read_text) : end]
         del self._window[: self._num_read]
-        self._num_read, self._read_text = len(self._window), self._decode(self._window)
+        self._num_read, self._read_text = len(self._window), self._decode(self._window)[:end]
         return new_text
 
 

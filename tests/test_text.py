@@ -37,6 +37,28 @@ def test_characters_are_never_split(text, sizes):
     assert joined(stream(BYTES.encode(text).ids, sizes)) == text
 
 
+def with_byte_fallback():
+    tokenizer = Tokenizer(
+        models.BPE({f"<0x{byte:02X}>": byte for byte in range(256)}, [], byte_fallback=True)
+    )
+    tokenizer.decoder = decoders.ByteFallback()
+    return tokenizer
+
+
+@pytest.mark.parametrize("tokenizer", [BYTES, with_byte_fallback()], ids=["byte level", "byte fallback"])
+def test_large_groups_that_end_inside_a_character(tokenizer):
+    text = "¾ 文档解析😀" * 60
+    for size in range(1, 200):
+        assert joined(stream(tokenizer.encode(text).ids, [size], tokenizer)) == text, size
+
+
+def test_a_character_after_a_long_run_of_invalid_bytes():
+    character = BYTES.encode("😀").ids
+    for count in range(200):
+        tokens = character[-1:] * count + character * 2
+        assert joined(stream(tokens, [1])) == BYTES.decode(tokens), count
+
+
 @given(st.lists(st.integers(0, BYTES.get_vocab_size() + 2), max_size=60), groupings, st.booleans())
 def test_any_tokens_even_invalid_utf8(tokens, sizes, skip):
     assert joined(stream(tokens, sizes, skip_special_tokens=skip)) == BYTES.decode(tokens, skip)

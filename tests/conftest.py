@@ -19,6 +19,11 @@ if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)
 
 
+def pytest_collection_modifyitems(items):
+    """The slowest file goes first, or one worker would finish it alone."""
+    items.sort(key=lambda item: item.path.name != "test_real_model.py")
+
+
 @pytest.fixture(scope="session")
 def tiny_vlm(tmp_path_factory):
     return save_idefics3(tmp_path_factory.mktemp("idefics3"))

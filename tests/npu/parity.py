@@ -2,15 +2,14 @@
 
 import pytest
 
-# On these checkpoints, transformers in float16 is up to 0.03 from itself in float32.
-TOLERANCE = {"float16": 0.06, "bfloat16": 0.3}
+TOLERANCE = {"float16": 0.04, "bfloat16": 0.3}
 
 
-async def assert_close(engine, oracle, messages, count=8, dtype="float16", adjust=None, **options):
+async def assert_close(engine, oracle, messages, count=8, dtype="float16", adjust=None, slack=1, **options):
     """`adjust(logits, output)` applies the request's penalties to the oracle's logits."""
     options = {"temperature": 0, "ignore_eos": True, "logprobs": True, "top_logprobs": 20} | options
     reply = await engine.chat(messages, max_tokens=count, **options)
-    tokens, tolerance = reply.token_ids, TOLERANCE[dtype]
+    tokens, tolerance = reply.token_ids, TOLERANCE[dtype] * slack
     prompt, _, logits = oracle.generate(messages, count, lambda _, __, output: tokens[len(output)])
     assert reply.usage.prompt_tokens == len(prompt)
     for index, (step, row) in enumerate(zip(reply.logprobs, logits, strict=True)):

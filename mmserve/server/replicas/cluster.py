@@ -18,8 +18,15 @@ from mmserve.errors import LoadError
 from mmserve.server.replicas.placement import Resources, local_resources
 
 CONNECT_SECONDS = 10
-# A private Ray has no dashboard to feed and a fixed set of actors, so its chores can be rare.
-QUIET = {
+LOCAL_DEFAULTS = {
+    "RAY_SERVE_LOG_TO_STDERR": "0",  # Serve's own logs still go to its files
+    # Our handlers never block, so a token need not hop between event loops on its way.
+    "RAY_SERVE_RUN_USER_CODE_IN_SEPARATE_THREAD": "0",
+    "RAY_DEDUP_LOGS": "0",  # or one replica's line would hide the other's
+    "RAY_prestart_worker_first_driver": "0",  # an idle process for each core
+    "RAY_enable_worker_prestart": "0",
+    "PYTHONWARNINGS": "ignore::DeprecationWarning",  # Serve's, about Ray
+    # A private Ray has no dashboard to feed and a fixed set of actors, so its chores can be rare.
     "RAY_SERVE_CONTROL_LOOP_INTERVAL_S": "0.5",
     "RAY_SERVE_METRICS_EXPORT_INTERVAL_MS": "10000",
     "RAY_enable_metrics_collection": "0",
@@ -42,14 +49,7 @@ def set_environment(is_local: bool) -> None:
         # Given none, Ray would write one to the home folder.
         os.environ["RAY_AUTH_MODE"] = "token"
         os.environ.setdefault("RAY_AUTH_TOKEN", secrets.token_hex(32))
-        os.environ.setdefault("RAY_SERVE_LOG_TO_STDERR", "0")  # Serve's own logs still go to its files
-        # Our handlers never block, so a token need not hop between event loops on its way.
-        os.environ.setdefault("RAY_SERVE_RUN_USER_CODE_IN_SEPARATE_THREAD", "0")
-        os.environ.setdefault("RAY_DEDUP_LOGS", "0")  # or one replica's line would hide the other's
-        os.environ.setdefault("RAY_prestart_worker_first_driver", "0")  # an idle process for each core
-        os.environ.setdefault("RAY_enable_worker_prestart", "0")
-        os.environ.setdefault("PYTHONWARNINGS", "ignore::DeprecationWarning")  # Serve's, about Ray
-        for name, value in QUIET.items():
+        for name, value in LOCAL_DEFAULTS.items():
             os.environ.setdefault(name, value)
 
 

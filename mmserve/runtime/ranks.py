@@ -124,7 +124,8 @@ class LeadingRunner(Runner):
         super().open_row(row, job)
 
     def launch(self, plan: Plan, eagerly: bool = False) -> Event:
-        # The cards idle until this arrives: lists travel faster than a class, and only rank 0 needs the bans.
+        # The cards idle until this arrives: lists travel faster than a class.
+        # These are `Plan`'s first fields, in order; the rest bear only on the tokens, which rank 0 chooses.
         fields = plan.is_decode, plan.width, plan.rows, plan.starts, plan.tokens, plan.blocks
         self._followers.tell("launch", fields, eagerly)
         return super().launch(plan, eagerly)

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field, fields
 from typing import Any
 
 from mmserve.errors import LoadError
-from mmserve.vision.images import MAX_PIXELS
+from mmserve_vision.images import MAX_PIXELS
 
 DTYPES = ("auto", "float32", "bfloat16", "float16")
 

@@ -14,7 +14,7 @@ from mmserve.runtime.startup import Loaded
 from mmserve.scheduling.ngrams import NgramBan
 from mmserve.scheduling.sequence import Sequence
 from mmserve.text import ReplyWriter
-from mmserve.vision.cache import name_tiles
+from mmserve_vision.cache import name_tiles
 
 CONTEXT_TOKENS = 4  # of a prompt that the reply continues: enough for any one character
 

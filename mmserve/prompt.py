@@ -13,8 +13,8 @@ from mmserve.messages import Chat, ImagePart, Link, Message, Source, image_parts
 from mmserve.models.families import Model
 from mmserve.request import Options
 from mmserve.runtime.job import Prompt
-from mmserve.vision import images
-from mmserve.vision.tower import OptionError, PreparedImage
+from mmserve_vision import images
+from mmserve_vision.tower import OptionError, PreparedImage
 
 # No token of a real vocabulary averages this long, so longer text is refused without being tokenised.
 MAX_CHARACTERS_PER_TOKEN = 128

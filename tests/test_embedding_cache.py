@@ -3,8 +3,8 @@ import torch
 from PIL import Image
 
 from mmserve import Engine
-from mmserve.vision.cache import EmbeddingCache
-from mmserve.vision.towers.idefics3 import Idefics3Tower
+from mmserve_vision.cache import EmbeddingCache
+from mmserve_vision.towers.idefics3 import Idefics3Tower
 from tests.oracle import assert_matches
 from tests.samples import noise_image, user
 

@@ -12,7 +12,7 @@ import torch
 from mmserve import Engine, EngineError, InvalidRequest
 from mmserve.admission import Admission
 from mmserve.runtime.runner import Runner
-from mmserve.vision.towers.idefics3 import Idefics3Tower
+from mmserve_vision.towers.idefics3 import Idefics3Tower
 from tests.checkpoints import save_text_model
 from tests.oracle import assert_matches
 from tests.samples import data_url, image_bytes, noise_image, user

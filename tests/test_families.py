@@ -21,7 +21,7 @@ from mmserve.models.families import load_model
 from mmserve.prompt import PromptBuilder
 from mmserve.request import Options
 from mmserve.runtime.job import Prompt
-from mmserve.vision.encoder import Encoder
+from mmserve_vision.encoder import Encoder
 from tests.checkpoints import save_idefics3
 from tests.families import BUILDERS, save_mineru2
 from tests.family_oracles import MINERU2_SYSTEM, open_oracle

@@ -19,7 +19,7 @@ SLOW_AND_FRAGILE = """
 import time
 from mmserve import cli
 from mmserve.runtime.runner import Runner
-from mmserve.vision.towers.idefics3 import Idefics3Tower as Tower
+from mmserve_vision.towers.idefics3 import Idefics3Tower as Tower
 launch, allocate, prepare, encode = Runner.launch, Runner.allocate_cache, Tower.prepare, Tower.encode
 
 def fragile_launch(self, plan):

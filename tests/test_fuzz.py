@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from mmserve.request import Options
-from mmserve.vision import images
+from mmserve_vision import images
 from tests.samples import data_url, image_bytes, noise_image
 
 # No URL can be spelt with these.

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from mmserve.vision import images
+from mmserve_vision import images
 from tests.samples import image_bytes, noise_image
 
 

@@ -15,7 +15,7 @@ from mmserve.backends.cache import CacheShape, KVCache
 from mmserve.backends.group import Group
 from mmserve.backends.portable import Backend, Replay, Stamp, Tuning
 from mmserve.errors import LoadError
-from mmserve.vision.kernels import Event, SliceLimits
+from mmserve_vision.kernels import Event, SliceLimits
 
 ROW_BUCKETS = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 192, 256, 384, 512)
 # Of the memory left after the largest work. The rest is for fragmentation and for outsize images.

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from mmserve.backends.cache import Attend, Batch, CacheShape, KVCache
 from mmserve.backends.portable import QUICK_GELU_SLOPE, Backend
-from mmserve.vision.kernels import Activation, Layer, Norm
+from mmserve_vision.kernels import Activation, Layer, Norm
 
 # oneDNN compiles a kernel for each new row count, in about 0.4 ms, which a smaller matrix never wins back.
 MIN_ONEDNN_WEIGHTS = 2**16

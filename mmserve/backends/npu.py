@@ -20,7 +20,7 @@ from mmserve.backends.group import Group
 from mmserve.backends.portable import Replay, SummingLayer
 from mmserve.errors import LoadError
 from mmserve.preflight import ASCEND_DEFAULTS, import_torch_npu
-from mmserve.vision.kernels import Activation, Layer, Norm
+from mmserve_vision.kernels import Activation, Layer, Norm
 
 logger = logging.getLogger(__name__)
 

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from mmserve.backends.cache import CacheShape, KVCache, rotate_halves
 from mmserve.backends.group import ALONE, Group
-from mmserve.vision.kernels import Activation, Event, Layer, Norm, SliceLimits
+from mmserve_vision.kernels import Activation, Event, Layer, Norm, SliceLimits
 
 # Runs a captured function again, given this step's KV lengths.
 Replay = Callable[[list[int]], None]

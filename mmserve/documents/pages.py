@@ -13,7 +13,7 @@ from PIL import Image
 
 from mmserve.documents.text_layer import predicted_text
 from mmserve.errors import DocumentError
-from mmserve.vision import images
+from mmserve_vision import images
 
 POINTS_PER_INCH = 72
 MAX_STRIP_PIXELS = 32_000_000

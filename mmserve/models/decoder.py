@@ -13,7 +13,7 @@ from mmserve.errors import LoadError
 from mmserve.models.rope import Rope
 from mmserve.models.sharding import Shard, check_size
 from mmserve.models.weights import Weights
-from mmserve.vision.kernels import Layer, Norm
+from mmserve_vision.kernels import Layer, Norm
 
 MROPE_TYPES = ("qwen2_vl_text", "qwen2_5_vl_text", "paddleocr_vl_text")
 DECODER_TYPES = ("llama", "qwen2", "qwen3", *MROPE_TYPES)

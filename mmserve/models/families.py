@@ -14,12 +14,12 @@ from mmserve.models import mineru2
 from mmserve.models.checkpoint import Checkpoint
 from mmserve.models.decoder import Decoder
 from mmserve.models.weights import DummyWeights, Weights, open_weights
-from mmserve.vision.tower import Tower
-from mmserve.vision.towers.idefics3 import Idefics3Tower
-from mmserve.vision.towers.internvl import InternVlTower
-from mmserve.vision.towers.mineru2 import Mineru2Tower
-from mmserve.vision.towers.paddleocr_vl import PaddleOcrVlTower
-from mmserve.vision.towers.qwen2_vl import Qwen2VlTower, Qwen25VlTower
+from mmserve_vision.tower import Tower
+from mmserve_vision.towers.idefics3 import Idefics3Tower
+from mmserve_vision.towers.internvl import InternVlTower
+from mmserve_vision.towers.mineru2 import Mineru2Tower
+from mmserve_vision.towers.paddleocr_vl import PaddleOcrVlTower
+from mmserve_vision.towers.qwen2_vl import Qwen2VlTower, Qwen25VlTower
 
 logger = logging.getLogger(__name__)
 

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from mmserve.request import FinishReason, Options
 from mmserve.scheduling.sequence import Sequence
-from mmserve.vision.tower import PreparedImage
+from mmserve_vision.tower import PreparedImage
 
 # The chosen token's log-probability, then the likeliest tokens and theirs.
 RawLogprobs = tuple[float, list[int], list[float]]

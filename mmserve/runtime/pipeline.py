@@ -20,8 +20,8 @@ from mmserve.scheduling.scheduler import Scheduler, Selection
 from mmserve.scheduling.sequel import Sequel
 from mmserve.scheduling.sequence import Sequence
 from mmserve.trace import DECODE, HOST, VISION
-from mmserve.vision.encoder import Encoder
-from mmserve.vision.kernels import Event
+from mmserve_vision.encoder import Encoder
+from mmserve_vision.kernels import Event
 
 
 @dataclass

@@ -31,7 +31,7 @@ from mmserve.runtime.limits import Limits
 from mmserve.runtime.runner import Runner
 from mmserve.scheduling.plan import Plan
 from mmserve.scheduling.sequence import Sequence
-from mmserve.vision.kernels import Event
+from mmserve_vision.kernels import Event
 
 NOTICE_SECONDS = 2
 

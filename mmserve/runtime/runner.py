@@ -21,7 +21,7 @@ from mmserve.runtime.sampler import Sampler
 from mmserve.runtime.staging import Arena, Fields, Staging
 from mmserve.scheduling.blocks import SCRATCH_BLOCK
 from mmserve.scheduling.plan import Plan
-from mmserve.vision.kernels import Event
+from mmserve_vision.kernels import Event
 
 # Beyond these a batch fills the device by itself, and drafting would hold up the host between steps.
 MAX_DRAFTING_ROWS = 16

@@ -25,7 +25,7 @@ from mmserve.scheduling.blocks import BlockPool
 from mmserve.scheduling.scheduler import Scheduler
 from mmserve.scheduling.share import TimeShare
 from mmserve.scheduling.widths import WidthPolicy
-from mmserve.vision.encoder import Encoder
+from mmserve_vision.encoder import Encoder
 
 logger = logging.getLogger(__name__)
 

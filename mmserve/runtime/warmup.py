@@ -12,9 +12,9 @@ from mmserve.runtime.runner import Runner
 from mmserve.scheduling.blocks import SCRATCH_BLOCK
 from mmserve.scheduling.plan import Plan
 from mmserve.scheduling.sequence import Sequence
-from mmserve.vision.encoder import Encoder
-from mmserve.vision.kernels import SliceLimits
-from mmserve.vision.tower import PreparedImage, Tower
+from mmserve_vision.encoder import Encoder
+from mmserve_vision.kernels import SliceLimits
+from mmserve_vision.tower import PreparedImage, Tower
 
 EVERY_OPTION = Options(
     temperature=0.5,

@@ -10,10 +10,10 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from mmserve.vision.kernels import Kernels, Weights
-from mmserve.vision.native import NativeTower, rope_theta
-from mmserve.vision.tower import PreparedImage, Resumable, join_rows
-from mmserve.vision.vit import LayerNames, PatchEmbedding, Vit, VitShape, Windows, load_norm, load_projector
+from mmserve_vision.kernels import Kernels, Weights
+from mmserve_vision.native import NativeTower, rope_theta
+from mmserve_vision.tower import PreparedImage, Resumable, join_rows
+from mmserve_vision.vit import LayerNames, PatchEmbedding, Vit, VitShape, Windows, load_norm, load_projector
 
 DEFAULT_AREA = (4 * 28**2, 1280 * 28**2)
 EPS = 1e-6

@@ -8,11 +8,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from mmserve.vision.kernels import Kernels, Weights
-from mmserve.vision.native import NativeTower, rope_theta
-from mmserve.vision.siglip import Siglip
-from mmserve.vision.tower import Resumable, join_rows
-from mmserve.vision.vit import VitShape, load_layer_norm, load_norm, load_projector
+from mmserve_vision.kernels import Kernels, Weights
+from mmserve_vision.native import NativeTower, rope_theta
+from mmserve_vision.siglip import Siglip
+from mmserve_vision.tower import Resumable, join_rows
+from mmserve_vision.vit import VitShape, load_layer_norm, load_norm, load_projector
 
 DEFAULT_AREA = (384**2, 1536**2)
 PROJECTOR_EPS = 1e-5

@@ -5,9 +5,9 @@ from typing import Any
 
 from torch import Tensor
 
-from mmserve.vision.kernels import Kernels, Weights
-from mmserve.vision.tower import Resumable
-from mmserve.vision.vit import LayerNames, PatchEmbedding, Vit, VitShape
+from mmserve_vision.kernels import Kernels, Weights
+from mmserve_vision.tower import Resumable
+from mmserve_vision.vit import LayerNames, PatchEmbedding, Vit, VitShape
 
 
 class Siglip:

@@ -9,9 +9,9 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-from mmserve.vision.cache import EmbeddingCache
-from mmserve.vision.kernels import Event, Kernels, SliceLimits
-from mmserve.vision.tower import PreparedImage, Resumable, Tile, Tower, join_rows
+from mmserve_vision.cache import EmbeddingCache
+from mmserve_vision.kernels import Event, Kernels, SliceLimits
+from mmserve_vision.tower import PreparedImage, Resumable, Tile, Tower, join_rows
 
 logger = logging.getLogger(__name__)
 

@@ -7,8 +7,8 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
-from mmserve.vision.kernels import Activation, Kernels, Layer, Norm, Weights
-from mmserve.vision.tower import Resumable, require
+from mmserve_vision.kernels import Activation, Kernels, Layer, Norm, Weights
+from mmserve_vision.tower import Resumable, require
 
 ACTIVATIONS: dict[str, Activation] = {
     "gelu": "gelu",

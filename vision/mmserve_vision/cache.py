@@ -5,7 +5,7 @@ from collections import OrderedDict
 
 from torch import Tensor
 
-from mmserve.vision.tower import PreparedImage
+from mmserve_vision.tower import PreparedImage
 
 
 def name_tiles(images: list[PreparedImage], salt: str) -> None:

@@ -8,10 +8,10 @@ import msgspec
 from PIL.Image import Image, Resampling
 from torch import Tensor
 
-from mmserve.vision.kernels import Kernels, Weights
-from mmserve.vision.siglip import Siglip
-from mmserve.vision.tower import PreparedImage, Resumable, Tower, cut_into_tiles, parse_settings
-from mmserve.vision.vit import VitShape, load_norm, pixel_shuffle
+from mmserve_vision.kernels import Kernels, Weights
+from mmserve_vision.siglip import Siglip
+from mmserve_vision.tower import PreparedImage, Resumable, Tower, cut_into_tiles, parse_settings
+from mmserve_vision.vit import VitShape, load_norm, pixel_shuffle
 
 BOUNDARY = "<fake_token_around_image>"
 OVERVIEW = "<global-img>"

@@ -10,10 +10,10 @@ import torch.nn.functional as F
 from PIL.Image import Image, Resampling
 from torch import Tensor
 
-from mmserve.vision.kernels import Kernels, Weights
-from mmserve.vision.siglip import Siglip
-from mmserve.vision.tower import OptionError, PreparedImage, Resumable, Tower, cut_into_tiles, require
-from mmserve.vision.vit import VitShape, load_projector
+from mmserve_vision.kernels import Kernels, Weights
+from mmserve_vision.siglip import Siglip
+from mmserve_vision.tower import OptionError, PreparedImage, Resumable, Tower, cut_into_tiles, require
+from mmserve_vision.vit import VitShape, load_projector
 
 # A map is left as it is unless its sides are this much too long.
 MIN_SHRINK = 1.1

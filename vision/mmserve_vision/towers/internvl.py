@@ -8,8 +8,8 @@ import torch
 from PIL.Image import Image, Resampling
 from torch import Tensor
 
-from mmserve.vision.kernels import Kernels, Weights
-from mmserve.vision.tower import (
+from mmserve_vision.kernels import Kernels, Weights
+from mmserve_vision.tower import (
     OptionError,
     PreparedImage,
     Resumable,
@@ -18,7 +18,7 @@ from mmserve.vision.tower import (
     parse_settings,
     require,
 )
-from mmserve.vision.vit import (
+from mmserve_vision.vit import (
     LayerNames,
     PatchEmbedding,
     Vit,

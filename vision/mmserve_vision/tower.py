@@ -12,7 +12,7 @@ from PIL.Image import Image
 from torch import Tensor
 
 if TYPE_CHECKING:
-    from mmserve.vision.vit import VitShape
+    from mmserve_vision.vit import VitShape
 
 T = TypeVar("T")
 S = TypeVar("S", bound=msgspec.Struct)

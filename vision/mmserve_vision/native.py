@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL.Image import Image, Resampling
 
-from mmserve.vision.tower import OptionError, PreparedImage, Tile, Tower, parse_settings, require
+from mmserve_vision.tower import OptionError, PreparedImage, Tile, Tower, parse_settings, require
 
 # The reference refuses longer images. Here they are squeezed, if need be, to stay within the pixel budget.
 MAX_ASPECT_RATIO = 200

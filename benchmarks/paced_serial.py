@@ -8,8 +8,8 @@ import sys
 import threading
 from typing import Any
 
-from mmserve.cli import main
-from mmserve.frontend import Frontend
+from mmserve.cli.main import main
+from mmserve.frontend.frontend import Frontend
 from mmserve.runtime.pipeline import Pipeline
 
 

@@ -1,3 +1,3 @@
-from mmserve.cli import main
+from mmserve.cli.main import main
 
 raise SystemExit(main())

@@ -17,12 +17,12 @@ from mmserve.documents.prompts import MARKUPS, choose_markup
 from mmserve.documents.reader import Reader
 from mmserve.documents.report import ParsedPage
 from mmserve.errors import EngineError
-from mmserve.messages import parse_messages
-from mmserve.preflight import import_torch_npu
+from mmserve.frontend.messages import parse_messages
+from mmserve.host.preflight import import_torch_npu
 from mmserve.request import Delta, Reply
 
 if TYPE_CHECKING:
-    from mmserve.frontend import Frontend
+    from mmserve.frontend.frontend import Frontend
 
 Messages = Sequence[Mapping[str, Any]]
 
@@ -42,7 +42,7 @@ class Engine:
         """Load the model and warm it up. Raises `LoadError`."""
         import_torch_npu()
         # Imported late: torch takes seconds to load, which `mmserve bench` and `--help` need not pay.
-        from mmserve.frontend import Frontend
+        from mmserve.frontend.frontend import Frontend
 
         if self._frontend is None:
             self._loop = asyncio.get_running_loop()

@@ -6,7 +6,8 @@ from pathlib import Path
 
 import pytest
 
-from mmserve import aliases, cli
+from mmserve.cli import launch_lines as aliases
+from mmserve.cli import main as cli
 
 
 @pytest.fixture

@@ -5,9 +5,9 @@ import random
 
 from PIL import Image
 
-from mmserve import cli
 from mmserve.bench import inputs, plot, report
 from mmserve.bench.load import Timing
+from mmserve.cli import main as cli
 from tests.samples import SAMPLE_PDF
 
 

@@ -9,7 +9,7 @@ import torch
 from safetensors.torch import load_file, save_file
 from transformers import AutoTokenizer
 
-from mmserve import cli
+from mmserve.cli import main as cli
 from tests.families import save_qwen2_vl
 from tests.samples import REAL_MODEL, SAMPLE_PDF, data_url, noise_image, wire_user
 from tests.servers import serving

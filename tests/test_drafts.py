@@ -7,7 +7,7 @@ import pytest
 
 from mmserve import Engine
 from mmserve.documents.text_layer import predicted_text
-from mmserve.drafting import DrafterFactory
+from mmserve.frontend.drafting import DrafterFactory
 from mmserve.request import Options, PredictedContent
 from mmserve.runtime.job import Prompt
 from mmserve.scheduling.widths import StepCost

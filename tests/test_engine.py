@@ -10,7 +10,7 @@ import pytest
 import torch
 
 from mmserve import Engine, EngineError, InvalidRequest
-from mmserve.admission import Admission
+from mmserve.frontend.admission import Admission
 from mmserve.runtime.runner import Runner
 from mmserve_vision.towers.idefics3 import Idefics3Tower
 from tests.checkpoints import save_text_model

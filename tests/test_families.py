@@ -15,10 +15,10 @@ from PIL import Image
 from mmserve import Engine, InvalidRequest
 from mmserve.backends import create_backend
 from mmserve.config import EngineConfig
-from mmserve.messages import parse_messages
+from mmserve.frontend.messages import parse_messages
+from mmserve.frontend.prompt import PromptBuilder
 from mmserve.models.checkpoint import Checkpoint
 from mmserve.models.families import load_model
-from mmserve.prompt import PromptBuilder
 from mmserve.request import Options
 from mmserve.runtime.job import Prompt
 from mmserve_vision.encoder import Encoder

@@ -17,7 +17,7 @@ from tests.servers import MMSERVE, serving, wait_until
 # Every stage is slow enough to be caught in the act. Seven sevens kill the device, and seven eights hang it.
 SLOW_AND_FRAGILE = """
 import time
-from mmserve import cli
+from mmserve.cli import main as cli
 from mmserve.runtime.runner import Runner
 from mmserve_vision.towers.idefics3 import Idefics3Tower as Tower
 launch, allocate, prepare, encode = Runner.launch, Runner.allocate_cache, Tower.prepare, Tower.encode

@@ -2,7 +2,7 @@ import random
 
 import pytest
 
-from mmserve.loops import LoopGuard
+from mmserve.frontend.repetition import LoopGuard
 
 CELL, ROW_END = 1, 2
 

@@ -13,7 +13,7 @@ import pypdf
 import pytest
 from PIL import Image, ImageDraw
 
-from mmserve import cli
+from mmserve.cli import main as cli
 from mmserve.documents import remote
 from mmserve.documents.pages import read_pages
 from tests.checkpoints import tiny_tokenizer

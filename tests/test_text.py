@@ -5,9 +5,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
+from mmserve.frontend.detokenizer import ReplyWriter
 from mmserve.request import Options
 from mmserve.runtime.job import Progress
-from mmserve.text import ReplyWriter
 from tests.checkpoints import tiny_tokenizer
 
 BYTES = tiny_tokenizer(["<doctag>"]).backend_tokenizer

@@ -19,7 +19,7 @@ from mmserve.backends.cache import Batch, CacheShape, KVCache, Read, Write
 from mmserve.backends.group import Group
 from mmserve.backends.portable import Replay, SummingLayer
 from mmserve.errors import LoadError
-from mmserve.preflight import ASCEND_DEFAULTS, import_torch_npu
+from mmserve.host.preflight import ASCEND_DEFAULTS, import_torch_npu
 from mmserve_vision.kernels import Activation, Layer, Norm
 
 logger = logging.getLogger(__name__)

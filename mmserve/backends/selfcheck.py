@@ -20,8 +20,8 @@ from torch import Tensor
 from mmserve.backends.group import Group
 from mmserve.backends.portable import Backend
 from mmserve.backends.probes import BETWEEN_RANKS, ModelShapes, Probes
-from mmserve.child import Child
 from mmserve.errors import LoadError
+from mmserve.host.child import Child
 
 logger = logging.getLogger(__name__)
 

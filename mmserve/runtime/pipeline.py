@@ -8,7 +8,6 @@ from itertools import chain
 from torch import Tensor
 
 from mmserve.backends.portable import Tuning
-from mmserve.metrics import Metrics
 from mmserve.runtime.job import Job, Progress, RawLogprobs
 from mmserve.runtime.outbox import Outbox
 from mmserve.runtime.runner import Runner
@@ -19,7 +18,8 @@ from mmserve.scheduling.plan import Plan
 from mmserve.scheduling.scheduler import Scheduler, Selection
 from mmserve.scheduling.sequel import Sequel
 from mmserve.scheduling.sequence import Sequence
-from mmserve.trace import DECODE, HOST, VISION
+from mmserve.telemetry.metrics import Metrics
+from mmserve.telemetry.trace import DECODE, HOST, VISION
 from mmserve_vision.encoder import Encoder
 from mmserve_vision.kernels import Event
 

@@ -19,9 +19,9 @@ import torch
 
 from mmserve.backends import create_backend
 from mmserve.backends.portable import Backend
-from mmserve.child import Child
 from mmserve.config import EngineConfig
 from mmserve.errors import EngineError, LoadError
+from mmserve.host.child import Child
 from mmserve.models.checkpoint import Checkpoint
 from mmserve.models.decoder import Decoder
 from mmserve.models.families import load_decoder

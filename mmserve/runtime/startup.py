@@ -10,7 +10,6 @@ from mmserve.backends.probes import ModelShapes
 from mmserve.backends.selfcheck import Finding, self_check
 from mmserve.config import EngineConfig
 from mmserve.errors import LoadError
-from mmserve.metrics import Metrics
 from mmserve.models.checkpoint import Checkpoint
 from mmserve.models.families import Model, load_model
 from mmserve.runtime.fit import check_split
@@ -25,6 +24,7 @@ from mmserve.scheduling.blocks import BlockPool
 from mmserve.scheduling.scheduler import Scheduler
 from mmserve.scheduling.share import TimeShare
 from mmserve.scheduling.widths import WidthPolicy
+from mmserve.telemetry.metrics import Metrics
 from mmserve_vision.encoder import Encoder
 
 logger = logging.getLogger(__name__)

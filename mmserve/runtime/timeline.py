@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 
 from mmserve.backends.portable import Backend, Stamp
-from mmserve.trace import HOST, VISION, Trace
+from mmserve.telemetry.trace import HOST, VISION, Trace
 
 
 class Timeline:

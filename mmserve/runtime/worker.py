@@ -10,11 +10,11 @@ import torch
 from mmserve.backends import create_backend
 from mmserve.config import EngineConfig
 from mmserve.errors import LoadError
-from mmserve.metrics import Metrics
 from mmserve.runtime.job import Job, Progress
 from mmserve.runtime.pipeline import Pipeline
 from mmserve.runtime.ranks import Followers
 from mmserve.runtime.startup import Loaded, build_pipeline
+from mmserve.telemetry.metrics import Metrics
 
 UNWIND_SECONDS = 5  # once the other ranks have gone; some libraries would wait for them for ever
 

@@ -11,8 +11,8 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
 
-from mmserve.frontend import Frontend
-from mmserve.messages import image_parts
+from mmserve.frontend.frontend import Frontend
+from mmserve.frontend.messages import image_parts
 from mmserve.request import Options
 from mmserve.server import wire
 from mmserve.server.connection import EventStream, delta_events, while_connected

@@ -7,10 +7,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from multiprocessing.connection import Connection
 
-from mmserve.child import Child
 from mmserve.config import EngineConfig
 from mmserve.errors import LoadError
-from mmserve.preflight import import_torch_npu
+from mmserve.host.child import Child
+from mmserve.host.preflight import import_torch_npu
 from mmserve.server.settings import ScaleConfig
 
 logger = logging.getLogger(__name__)

@@ -7,7 +7,7 @@ from urllib.parse import unquote
 import httpx
 
 from mmserve.errors import InvalidRequest, LoadError
-from mmserve.messages import ImagePart, Link
+from mmserve.frontend.messages import ImagePart, Link
 from mmserve.server.door import Ticket
 from mmserve.server.settings import ServerConfig
 

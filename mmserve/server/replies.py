@@ -9,8 +9,8 @@ from typing import Any, Protocol
 
 from starlette.responses import Response
 
+from mmserve.frontend.detokenizer import INCOMPLETE
 from mmserve.request import Delta, Logprob, Reply, Usage
-from mmserve.text import INCOMPLETE
 
 Json = dict[str, Any]
 LOWEST_LOGPROB = -9999.0  # JSON has no infinity

@@ -16,7 +16,7 @@ from starlette.types import ASGIApp
 
 from mmserve.config import EngineConfig
 from mmserve.errors import EngineError, LoadError
-from mmserve.frontend import Frontend
+from mmserve.frontend.frontend import Frontend
 from mmserve.server.app import create_app
 from mmserve.server.settings import ServerConfig
 

@@ -6,7 +6,7 @@ from typing import Any
 import msgspec
 
 from mmserve.errors import InvalidRequest
-from mmserve.messages import Templated, parse_image
+from mmserve.frontend.messages import Templated, parse_image
 from mmserve.request import Delta, Reply, parse_as
 from mmserve.server.replies import Json
 from mmserve.server.wire import Call, make_call

@@ -6,7 +6,7 @@ from typing import Annotated, Any
 import msgspec
 
 from mmserve.errors import InvalidRequest
-from mmserve.messages import Source, parse_messages
+from mmserve.frontend.messages import Source, parse_messages
 from mmserve.request import MAX_TOP_LOGPROBS, Count, Options, parse_as
 
 # Options that we know and lack, with the values that ask for nothing. Other unknown fields are tolerated.

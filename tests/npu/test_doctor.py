@@ -1,7 +1,7 @@
 import pytest
 
+from mmserve.cli.doctor import doctor, verdict
 from mmserve.config import EngineConfig
-from mmserve.doctor import doctor, verdict
 from tests.checkpoints import save_text_model
 
 SMALL = {"max_num_seqs": 4, "max_num_batched_tokens": 256}

@@ -192,7 +192,7 @@ async def test_nan_logits_fail_only_their_request(npu_engine, tmp_path):
 
 
 async def test_the_trace_has_its_lanes(npu_engine, npu_vlm, tmp_path, monkeypatch):
-    monkeypatch.setattr("mmserve.trace.MAX_SPANS", 60)
+    monkeypatch.setattr("mmserve.telemetry.trace.MAX_SPANS", 60)
     async with npu_engine(npu_vlm, trace=str(tmp_path / "trace.json")) as engine:
         await engine.chat(CONVERSATIONS[0], max_tokens=30, ignore_eos=True)
         await engine.chat(CONVERSATIONS[1], max_tokens=3, ignore_eos=True)

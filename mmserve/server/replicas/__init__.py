@@ -1,6 +1,6 @@
 """Data parallelism: one whole engine per device on Ray Serve, behind one front."""
 
-from mmserve.preflight import import_torch_npu
+from mmserve.host.preflight import import_torch_npu
 
 # Ray's workers begin by importing this package, and it has to come before their first `import torch`.
 import_torch_npu()

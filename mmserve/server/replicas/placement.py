@@ -14,7 +14,7 @@ from mmserve.backends.cuda import CudaBackend
 from mmserve.backends.npu import NpuBackend, npu_is_present
 from mmserve.config import EngineConfig
 from mmserve.errors import LoadError
-from mmserve.frontend import count_cores
+from mmserve.frontend.frontend import count_cores
 
 logger = logging.getLogger(__name__)
 

@@ -18,7 +18,7 @@ from ray.serve.schema import ReplicaRank
 from starlette.types import Message
 
 from mmserve.config import EngineConfig
-from mmserve.frontend import Frontend
+from mmserve.frontend.frontend import Frontend
 from mmserve.server.app import create_app
 from mmserve.server.replicas.cluster import confine_replica_port
 from mmserve.server.replicas.placement import Placement

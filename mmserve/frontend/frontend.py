@@ -12,19 +12,19 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
-from mmserve.admission import Admission
 from mmserve.config import EngineConfig
 from mmserve.errors import EngineError, InvalidRequest, LoadError
-from mmserve.intake import Intake
-from mmserve.loops import CHECK_EVERY
-from mmserve.messages import Chat, ImagePart, Message, Source
-from mmserve.metrics import Metrics
+from mmserve.frontend.admission import Admission
+from mmserve.frontend.detokenizer import ReplyWriter
+from mmserve.frontend.messages import Chat, ImagePart, Message, Source
+from mmserve.frontend.preprocessor import Intake
+from mmserve.frontend.repetition import CHECK_EVERY
 from mmserve.request import Delta, Options, Reply
 from mmserve.runtime.job import Job, Progress
 from mmserve.runtime.startup import Loaded
 from mmserve.runtime.worker import Worker
-from mmserve.text import ReplyWriter
-from mmserve.trace import LOOP, Trace
+from mmserve.telemetry.metrics import Metrics
+from mmserve.telemetry.trace import LOOP, Trace
 
 logger = logging.getLogger(__name__)
 

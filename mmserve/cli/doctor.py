@@ -14,10 +14,10 @@ from typing import Any
 from PIL import Image, ImageDraw, ImageFont
 
 from mmserve.config import EngineConfig
-from mmserve.frontend import Frontend
-from mmserve.messages import Chat, parse_messages
+from mmserve.frontend.frontend import Frontend
+from mmserve.frontend.messages import Chat, parse_messages
 from mmserve.request import Reply
-from mmserve.trace import DECODE, HOST, VISION, Span
+from mmserve.telemetry.trace import DECODE, HOST, VISION, Span
 
 NUM_STEPS = 48
 # In a log-probability. Rounding to bfloat16 gives a few tenths in a real model, and a broken kernel several units.

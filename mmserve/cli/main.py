@@ -12,14 +12,14 @@ from typing import Any, get_args, get_type_hints
 
 import uvloop
 
-from mmserve import aliases
 from mmserve.bench.load import BenchError
 from mmserve.bench.run import BenchConfig, bench
+from mmserve.cli import launch_lines as aliases
 from mmserve.config import EngineConfig
 from mmserve.documents.settings import DEFAULT_MODEL, ParseConfig
 from mmserve.engine import local_model
 from mmserve.errors import DocumentError, EngineError, LoadError
-from mmserve.preflight import import_torch_npu
+from mmserve.host.preflight import import_torch_npu
 from mmserve.server.layout import lay_out
 from mmserve.server.settings import ScaleConfig, ServerConfig
 
@@ -94,7 +94,7 @@ async def run_bench(args: argparse.Namespace) -> bool:
 
 async def run_doctor(args: argparse.Namespace) -> bool:
     import_torch_npu()
-    from mmserve.doctor import doctor
+    from mmserve.cli.doctor import doctor
 
     return await doctor(args.model, EngineConfig(**settings(args, EngineConfig)))
 

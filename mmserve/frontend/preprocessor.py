@@ -4,16 +4,16 @@ from collections.abc import Mapping
 from typing import Any
 
 from mmserve.config import EngineConfig
-from mmserve.drafting import DrafterFactory
 from mmserve.errors import InvalidRequest
-from mmserve.messages import Source
-from mmserve.prompt import PromptBuilder
+from mmserve.frontend.detokenizer import ReplyWriter
+from mmserve.frontend.drafting import DrafterFactory
+from mmserve.frontend.messages import Source
+from mmserve.frontend.prompt import PromptBuilder
 from mmserve.request import Options, parse_options
 from mmserve.runtime.job import Job
 from mmserve.runtime.startup import Loaded
 from mmserve.scheduling.ngrams import NgramBan
 from mmserve.scheduling.sequence import Sequence
-from mmserve.text import ReplyWriter
 from mmserve_vision.cache import name_tiles
 
 CONTEXT_TOKENS = 4  # of a prompt that the reply continues: enough for any one character

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from mmserve.loops import LoopGuard
+from mmserve.frontend.repetition import LoopGuard
 from mmserve.request import Delta, Logprob, Options, Usage
 from mmserve.runtime.job import Progress, RawLogprobs
 

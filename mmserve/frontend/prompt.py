@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from mmserve.config import EngineConfig
 from mmserve.errors import InvalidRequest
-from mmserve.messages import Chat, ImagePart, Link, Message, Source, image_parts
+from mmserve.frontend.messages import Chat, ImagePart, Link, Message, Source, image_parts
 from mmserve.models.families import Model
 from mmserve.request import Options
 from mmserve.runtime.job import Prompt

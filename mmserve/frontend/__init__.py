@@ -1,0 +1,1 @@
+"""The event loop's side of a request: messages, admission, the prompt and detokenising."""

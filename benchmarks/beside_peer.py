@@ -14,8 +14,8 @@ from pathlib import Path
 from statistics import median
 
 from mmserve.bench import inputs, load
-from mmserve.documents.pages import read_pages
-from mmserve.documents.prompts import DOCTAGS_PROMPT
+from mmserve.documents.formats.markups import DOCTAGS_PROMPT
+from mmserve.documents.pages.document import read_pages
 from mmserve.documents.remote import connect, png_url
 from tests.samples import REAL_MODEL
 from tests.servers import serving

@@ -16,7 +16,7 @@ from huggingface_hub import hf_hub_download
 from benchmarks.beside_peer import THREE
 from benchmarks.paced import image_request, paced
 from mmserve.cli import main as cli
-from mmserve.documents.pages import read_pages
+from mmserve.documents.pages.document import read_pages
 from mmserve.runtime.sampler import Sampler
 from tests.samples import REAL_MODEL
 

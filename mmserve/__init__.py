@@ -1,7 +1,7 @@
 """An inference engine for small vision-language models. The names here are the public Python API."""
 
 from mmserve.blocking import BlockingEngine
-from mmserve.documents.report import ParsedPage
+from mmserve.documents.render.report import ParsedPage
 from mmserve.engine import Engine
 from mmserve.errors import DocumentError, EngineError, InvalidRequest, LoadError
 from mmserve.request import Delta, Reply

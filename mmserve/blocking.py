@@ -12,7 +12,7 @@ from typing import Any, Self, TypeVar
 import uvloop
 from PIL.Image import Image
 
-from mmserve.documents.report import ParsedPage
+from mmserve.documents.render.report import ParsedPage
 from mmserve.engine import Engine, Messages
 from mmserve.errors import EngineError
 from mmserve.request import Delta, Reply

@@ -12,10 +12,10 @@ from typing import TYPE_CHECKING, Any, Self
 from PIL.Image import Image
 
 from mmserve.config import EngineConfig
-from mmserve.documents.asking import Chat, Model
-from mmserve.documents.prompts import MARKUPS, choose_markup
+from mmserve.documents.client import Chat, Model
+from mmserve.documents.formats.markups import MARKUPS, choose_markup
 from mmserve.documents.reader import Reader
-from mmserve.documents.report import ParsedPage
+from mmserve.documents.render.report import ParsedPage
 from mmserve.errors import EngineError
 from mmserve.frontend.messages import parse_messages
 from mmserve.host.preflight import import_torch_npu

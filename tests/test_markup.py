@@ -6,9 +6,9 @@ from hypothesis import strategies as st
 from markdown_it import MarkdownIt
 
 from mmserve.documents.blocks import Block, Reading
-from mmserve.documents.markdown import page_markdown
 from mmserve.documents.reader import read_reply
-from mmserve.documents.report import page_html
+from mmserve.documents.render.markdown import page_markdown
+from mmserve.documents.render.report import page_html
 from tests.samples import noise_image
 from tests.scripted import element
 

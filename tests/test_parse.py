@@ -15,7 +15,7 @@ from PIL import Image, ImageDraw
 
 from mmserve.cli import main as cli
 from mmserve.documents import remote
-from mmserve.documents.pages import read_pages
+from mmserve.documents.pages.document import read_pages
 from tests.checkpoints import tiny_tokenizer
 from tests.samples import SAMPLE_PDF, noise_image
 from tests.scripted import element, name_the_shade, save_blank_pdf, save_pages, scripted_server

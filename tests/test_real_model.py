@@ -8,8 +8,8 @@ import openai
 import pytest
 from PIL import Image
 
-from mmserve.documents.pages import read_pages
-from mmserve.documents.prompts import DOCTAGS_PROMPT
+from mmserve.documents.formats.markups import DOCTAGS_PROMPT
+from mmserve.documents.pages.document import read_pages
 from tests.samples import CODE_LINE, REAL_MODEL, SAMPLE_PDF, code_tile, data_url, wire_user
 from tests.servers import MMSERVE, serving
 

@@ -11,10 +11,10 @@ from rich.console import Console
 
 from mmserve.bench import inputs, load, report
 from mmserve.config import check_settings, setting
-from mmserve.documents.pages import Page
-from mmserve.documents.prompts import DOCTAGS_PROMPT
+from mmserve.documents.batch.settings import parse_extra_body
+from mmserve.documents.formats.markups import DOCTAGS_PROMPT
+from mmserve.documents.pages.document import Page
 from mmserve.documents.remote import connect
-from mmserve.documents.settings import parse_extra_body
 
 logger = logging.getLogger(__name__)
 

@@ -16,7 +16,7 @@ from mmserve.bench.load import BenchError
 from mmserve.bench.run import BenchConfig, bench
 from mmserve.cli import launch_lines as aliases
 from mmserve.config import EngineConfig
-from mmserve.documents.settings import DEFAULT_MODEL, ParseConfig
+from mmserve.documents.batch.settings import DEFAULT_MODEL, ParseConfig
 from mmserve.engine import local_model
 from mmserve.errors import DocumentError, EngineError, LoadError
 from mmserve.host.preflight import import_torch_npu
@@ -76,7 +76,7 @@ def run_serve(args: argparse.Namespace) -> Coroutine[Any, Any, bool]:
 
 def run_parse(args: argparse.Namespace) -> Coroutine[Any, Any, bool]:
     """Fetches a checkpoint before the event loop starts, so that Ctrl-C stops the download at once."""
-    from mmserve.documents.parse import Batch
+    from mmserve.documents.batch.run import Batch
 
     config = ParseConfig(**settings(args, ParseConfig))
     engine_config = EngineConfig(**settings(args, EngineConfig))

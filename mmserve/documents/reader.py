@@ -10,14 +10,20 @@ from typing import Any
 from msgspec.structs import asdict
 from PIL.Image import Image
 
-from mmserve.documents import doctags, mineru
-from mmserve.documents.asking import Asker, Chat, together
+from mmserve.documents.batch.settings import PAGES_IN_FLIGHT
 from mmserve.documents.blocks import Block, Reading
-from mmserve.documents.pages import Document, Page, explaining_failures, image_page, parse_page_ranges
-from mmserve.documents.prompts import Markup
-from mmserve.documents.report import ParsedPage
-from mmserve.documents.settings import PAGES_IN_FLIGHT
-from mmserve.documents.strips import sections
+from mmserve.documents.client import Asker, Chat, together
+from mmserve.documents.formats import doctags, mineru
+from mmserve.documents.formats.markups import Markup
+from mmserve.documents.pages.document import (
+    Document,
+    Page,
+    explaining_failures,
+    image_page,
+    parse_page_ranges,
+)
+from mmserve.documents.pages.strips import sections
+from mmserve.documents.render.report import ParsedPage
 from mmserve.errors import DocumentError
 
 # A model that escapes from a loop ends its reply normally, and leaves a run like this behind.
@@ -96,7 +102,7 @@ class Reader:
     async def _read_section(self, page: Page, asker: Asker) -> list[Block]:
         prompt = self.markup.prompt if self.prompt is None else self.prompt
         if prompt is None:
-            from mmserve.documents.two_steps import read_in_two_steps  # slow to import
+            from mmserve.documents.formats.two_steps import read_in_two_steps  # slow to import
 
             return await read_in_two_steps(page, asker)
         return read_reply(await asker.ask(page.image, prompt, prediction=page.as_prediction()))

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator
 
 from mmserve.documents.blocks import Block, BlockType, Box, make_box
-from mmserve.documents.tables import read_table
+from mmserve.documents.formats.otsl import read_table
 
 GRID = 1000
 TYPES: dict[str, BlockType] = {

@@ -10,10 +10,10 @@ from typing import Any
 from loguru import logger
 from mineru_vl_utils.mineru_client import DEFAULT_PROMPTS, DEFAULT_SAMPLING_PARAMS, MinerUClientHelper
 
-from mmserve.documents.asking import Asker, together
 from mmserve.documents.blocks import Block
-from mmserve.documents.mineru import make_blocks
-from mmserve.documents.pages import Page
+from mmserve.documents.client import Asker, together
+from mmserve.documents.formats.mineru import make_blocks
+from mmserve.documents.pages.document import Page
 
 PICTURES = ("image", "chart", "image_block")
 CONTAINERS = ("list", "image_block")

@@ -5,7 +5,7 @@ import re
 from urllib.parse import quote
 
 from mmserve.documents.blocks import Block, Reading
-from mmserve.documents.tables import html_table, pipe_table
+from mmserve.documents.formats.otsl import html_table, pipe_table
 
 MARGINS = ("header", "footer")
 INLINE_MATH = re.compile(r"\\\((.+?)\\\)|\$([^\s$](?:[^$]*[^\s$])?)\$(?!\d)")

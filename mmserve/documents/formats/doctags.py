@@ -8,7 +8,7 @@ import re
 from collections.abc import Iterator
 
 from mmserve.documents.blocks import Block, BlockType, Box, make_box
-from mmserve.documents.tables import SQUARE, read_table
+from mmserve.documents.formats.otsl import SQUARE, read_table
 
 GRID = 500
 TYPES: dict[str, BlockType] = {

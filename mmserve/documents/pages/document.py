@@ -11,7 +11,7 @@ from pathlib import Path
 import pypdfium2 as pdfium
 from PIL import Image
 
-from mmserve.documents.text_layer import predicted_text
+from mmserve.documents.pages.text_layer import predicted_text
 from mmserve.errors import DocumentError
 from mmserve_vision import images
 

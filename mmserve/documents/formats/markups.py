@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from mmserve.documents.pages import Resolution
+from mmserve.documents.pages.document import Resolution
 from mmserve.errors import DocumentError
 
 DOCTAGS_PROMPT = "Convert this page to docling."

@@ -9,16 +9,16 @@ from contextlib import closing, nullcontext
 from functools import partial
 from pathlib import Path
 
-from mmserve.documents.asking import Model, together
-from mmserve.documents.outputs import Job, write_outputs
-from mmserve.documents.pages import Document, parse_page_ranges
-from mmserve.documents.progress import Tally
-from mmserve.documents.prompts import MARKUPS, choose_markup
+from mmserve.documents.batch.outputs import Job, write_outputs
+from mmserve.documents.batch.progress import Tally
+from mmserve.documents.batch.settings import ParseConfig
+from mmserve.documents.batch.sources import find_documents
+from mmserve.documents.batch.store import Store
+from mmserve.documents.client import Model, together
+from mmserve.documents.formats.markups import MARKUPS, choose_markup
+from mmserve.documents.pages.document import Document, parse_page_ranges
 from mmserve.documents.reader import Reader
 from mmserve.documents.remote import RemoteModel, connect
-from mmserve.documents.settings import ParseConfig
-from mmserve.documents.sources import find_documents
-from mmserve.documents.store import Store
 from mmserve.errors import DocumentError
 
 

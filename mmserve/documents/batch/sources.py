@@ -3,7 +3,7 @@
 import glob
 from pathlib import Path
 
-from mmserve.documents.store import FIGURES_SUFFIX, STORE_FOLDER
+from mmserve.documents.batch.store import FIGURES_SUFFIX, STORE_FOLDER
 from mmserve.errors import DocumentError
 
 SUFFIXES = {".pdf", ".png", ".jpg", ".jpeg", ".webp", ".tif", ".tiff", ".bmp", ".gif", ".avif"}

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from mmserve.config import check_settings, setting
-from mmserve.documents.prompts import MARKUPS
+from mmserve.documents.formats.markups import MARKUPS
 from mmserve.errors import DocumentError
 
 DEFAULT_MODEL = "ibm-granite/granite-docling-258M"

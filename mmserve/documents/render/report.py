@@ -8,8 +8,8 @@ import pybase64
 from PIL.Image import Image
 
 from mmserve.documents.blocks import Block, Reading
-from mmserve.documents.markdown import BULLET, NUMBERED, page_markdown
-from mmserve.documents.tables import html_table
+from mmserve.documents.formats.otsl import html_table
+from mmserve.documents.render.markdown import BULLET, NUMBERED, page_markdown
 
 PREVIEW_SIZE = (1100, 60_000)  # a JPEG ends at 65,500
 COLOURS = {

@@ -11,11 +11,11 @@ from typing import BinaryIO
 
 import msgspec
 
-from mmserve.documents import report
+from mmserve.documents.batch.store import FIGURES_SUFFIX, STORE_FOLDER, SUFFIXES, Store, Written
 from mmserve.documents.blocks import Reading
-from mmserve.documents.markdown import page_markdown
-from mmserve.documents.pages import Document
-from mmserve.documents.store import FIGURES_SUFFIX, STORE_FOLDER, SUFFIXES, Store, Written
+from mmserve.documents.pages.document import Document
+from mmserve.documents.render import report
+from mmserve.documents.render.markdown import page_markdown
 from mmserve.errors import DocumentError
 
 JSON_VERSION = 1

@@ -5,7 +5,7 @@ from itertools import pairwise
 import numpy as np
 from PIL.Image import Image
 
-from mmserve.documents.pages import is_strip
+from mmserve.documents.pages.document import is_strip
 
 MIN_SECTION_PIXELS = 1024
 GAP_ROWS = 16

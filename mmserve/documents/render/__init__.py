@@ -1,0 +1,1 @@
+"""Blocks to Markdown and HTML."""

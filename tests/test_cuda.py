@@ -8,8 +8,8 @@ import torch
 
 from mmserve import Engine, LoadError
 from mmserve.backends import cuda
+from mmserve.backends.base import Backend
 from mmserve.backends.cache import CacheShape, masked_attention
-from mmserve.backends.portable import Backend
 from mmserve.backends.probes import ModelShapes
 from mmserve.backends.selfcheck import probe
 from tests.checkpoints import save_idefics3

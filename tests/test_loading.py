@@ -9,7 +9,7 @@ from safetensors.torch import load_file, save_file
 
 from benchmarks.shapes import write_shapes
 from mmserve import Engine, LoadError
-from mmserve.backends.portable import Backend
+from mmserve.backends.base import Backend
 from mmserve.models.checkpoint import Checkpoint
 from mmserve.models.families import FAMILIES, load_model
 from mmserve.models.weights import DummyWeights

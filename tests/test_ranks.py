@@ -11,8 +11,8 @@ import pytest
 import torch
 
 from mmserve import Engine, LoadError
+from mmserve.backends.base import Backend
 from mmserve.backends.group import Group
-from mmserve.backends.portable import Backend
 from mmserve.models.checkpoint import Checkpoint
 from mmserve.models.families import load_decoder
 from tests.checkpoints import save_text_model

@@ -10,7 +10,7 @@ from mmserve.scheduling.drafter import Drafted
 from mmserve.scheduling.ngrams import NgramBan
 from mmserve.scheduling.scheduler import LOOKAHEAD, Scheduler
 from mmserve.scheduling.sequence import Sequence
-from mmserve.scheduling.share import TimeShare
+from mmserve.scheduling.time_budget import TimeShare
 from mmserve.scheduling.widths import StepCost, WidthPolicy
 
 BLOCK = 4

@@ -4,11 +4,11 @@ import re
 
 import torch
 
-from mmserve.backends.cpu import CpuBackend
+from mmserve.backends.base import Backend
+from mmserve.backends.cpu.backend import CpuBackend
 from mmserve.backends.cuda import CudaBackend
 from mmserve.backends.group import Group
-from mmserve.backends.npu import NpuBackend, npu_is_present
-from mmserve.backends.portable import Backend
+from mmserve.backends.npu.backend import NpuBackend, npu_is_present
 from mmserve.config import EngineConfig
 from mmserve.errors import LoadError
 

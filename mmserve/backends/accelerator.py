@@ -11,9 +11,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from mmserve.backends.base import Backend, Replay, Stamp, Tuning
 from mmserve.backends.cache import CacheShape, KVCache
 from mmserve.backends.group import Group
-from mmserve.backends.portable import Backend, Replay, Stamp, Tuning
 from mmserve.errors import LoadError
 from mmserve_vision.kernels import Event, SliceLimits
 

@@ -11,9 +11,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from mmserve.backends.accelerator import Accelerator
+from mmserve.backends.base import Backend, Replay
 from mmserve.backends.cache import Batch, CacheShape, KVCache, Read
 from mmserve.backends.group import Group
-from mmserve.backends.portable import Backend, Replay
 from mmserve.errors import LoadError
 
 CAUSAL_WINDOW = (-1, 0)

@@ -8,8 +8,8 @@ from itertools import accumulate
 import torch
 from torch import Tensor
 
+from mmserve.backends.base import Backend
 from mmserve.backends.cache import Batch, CacheShape
-from mmserve.backends.portable import Backend
 
 NUM_LAYERS = 2  # enough to show a length update that reaches only one
 NUM_BLOCKS = 5

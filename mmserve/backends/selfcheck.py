@@ -17,8 +17,8 @@ from typing import IO
 import torch
 from torch import Tensor
 
+from mmserve.backends.base import Backend
 from mmserve.backends.group import Group
-from mmserve.backends.portable import Backend
 from mmserve.backends.probes import BETWEEN_RANKS, ModelShapes, Probes
 from mmserve.errors import LoadError
 from mmserve.host.child import Child

@@ -7,8 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from mmserve.backends.base import Backend, SummingLayer
 from mmserve.backends.cache import Batch, KVCache
-from mmserve.backends.portable import Backend, SummingLayer
 from mmserve.errors import LoadError
 from mmserve.models.rope import Rope
 from mmserve.models.sharding import Shard, check_size

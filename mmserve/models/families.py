@@ -8,7 +8,7 @@ from typing import Any
 
 from transformers import AutoConfig
 
-from mmserve.backends.portable import Backend
+from mmserve.backends.base import Backend
 from mmserve.errors import LoadError
 from mmserve.models import mineru2
 from mmserve.models.checkpoint import Checkpoint

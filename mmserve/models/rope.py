@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from mmserve.backends.portable import Backend
+from mmserve.backends.base import Backend
 from mmserve.errors import LoadError
 
 # "dynamic" differs from "default" only beyond `max_position_embeddings`, where no request may go.

@@ -2,8 +2,8 @@
 
 import logging
 
+from mmserve.backends.base import Backend
 from mmserve.backends.group import ALONE, Group
-from mmserve.backends.portable import Backend
 from mmserve.config import EngineConfig
 from mmserve.models.checkpoint import Checkpoint
 from mmserve.models.decoder import check_supported

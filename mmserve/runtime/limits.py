@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from mmserve.backends.portable import Backend
+from mmserve.backends.base import Backend
 from mmserve.config import EngineConfig
 from mmserve.errors import LoadError
 from mmserve.models.decoder import Decoder

@@ -7,16 +7,16 @@ from itertools import chain
 
 from torch import Tensor
 
-from mmserve.backends.portable import Tuning
+from mmserve.backends.base import Tuning
 from mmserve.runtime.job import Job, Progress, RawLogprobs
 from mmserve.runtime.outbox import Outbox
 from mmserve.runtime.runner import Runner
 from mmserve.runtime.sampler import NOT_A_NUMBER
 from mmserve.runtime.timeline import Timeline
 from mmserve.scheduling.blocks import SCRATCH_BLOCK
+from mmserve.scheduling.next_step import Sequel
 from mmserve.scheduling.plan import Plan
 from mmserve.scheduling.scheduler import Scheduler, Selection
-from mmserve.scheduling.sequel import Sequel
 from mmserve.scheduling.sequence import Sequence
 from mmserve.telemetry.metrics import Metrics
 from mmserve.telemetry.trace import DECODE, HOST, VISION

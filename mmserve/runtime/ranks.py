@@ -18,7 +18,7 @@ from typing import Any
 import torch
 
 from mmserve.backends import create_backend
-from mmserve.backends.portable import Backend
+from mmserve.backends.base import Backend
 from mmserve.config import EngineConfig
 from mmserve.errors import EngineError, LoadError
 from mmserve.host.child import Child

@@ -12,8 +12,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from mmserve.backends.base import Backend, Replay, run_eagerly
 from mmserve.backends.cache import Batch, KVCache
-from mmserve.backends.portable import Backend, Replay, run_eagerly
 from mmserve.models.decoder import Decoder
 from mmserve.runtime.job import Job
 from mmserve.runtime.limits import Limits

@@ -12,7 +12,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from mmserve.backends.portable import Backend
+from mmserve.backends.base import Backend
 from mmserve.request import MAX_TOP_LOGPROBS, Options
 from mmserve.runtime.job import Job, RawLogprobs
 from mmserve.runtime.staging import Fields, Staging

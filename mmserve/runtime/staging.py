@@ -8,7 +8,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from mmserve.backends.portable import Backend
+from mmserve.backends.base import Backend
 
 Fields = Mapping[str, tuple[tuple[int, ...], torch.dtype]]
 ALIGNMENT = 64  # bytes; accelerators' kernels want aligned inputs

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 
-from mmserve.backends.portable import Backend
+from mmserve.backends.base import Backend
 from mmserve.backends.probes import ModelShapes
 from mmserve.backends.selfcheck import Finding, self_check
 from mmserve.config import EngineConfig
@@ -22,7 +22,7 @@ from mmserve.runtime.timeline import Timeline
 from mmserve.runtime.warmup import replay_error, warm_up_decoder, warm_up_encoder
 from mmserve.scheduling.blocks import BlockPool
 from mmserve.scheduling.scheduler import Scheduler
-from mmserve.scheduling.share import TimeShare
+from mmserve.scheduling.time_budget import TimeShare
 from mmserve.scheduling.widths import WidthPolicy
 from mmserve.telemetry.metrics import Metrics
 from mmserve_vision.encoder import Encoder

@@ -4,7 +4,7 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 
-from mmserve.backends.portable import Backend, Stamp
+from mmserve.backends.base import Backend, Stamp
 from mmserve.telemetry.trace import HOST, VISION, Trace
 
 

@@ -12,10 +12,10 @@ from operator import attrgetter
 
 from mmserve.scheduling.blocks import BlockPool
 from mmserve.scheduling.drafter import Draft
+from mmserve.scheduling.next_step import Sequel
 from mmserve.scheduling.plan import MAX_WIDTH, Plan
-from mmserve.scheduling.sequel import Sequel
 from mmserve.scheduling.sequence import Sequence
-from mmserve.scheduling.share import TimeShare
+from mmserve.scheduling.time_budget import TimeShare
 from mmserve.scheduling.widths import WidthPolicy
 
 # Blocks are reserved before the running step's tokens are known: room for those, and for the next row.

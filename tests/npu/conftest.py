@@ -9,7 +9,7 @@ from unittest import mock
 import pytest
 
 from mmserve import Engine
-from mmserve.backends.npu import NpuBackend
+from mmserve.backends.npu.backend import NpuBackend
 from tests.checkpoints import save_idefics3
 from tests.oracle import Oracle
 

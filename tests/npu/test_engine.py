@@ -14,7 +14,7 @@ from safetensors.torch import load_file, save_file
 
 from mmserve import Engine, EngineError, LoadError
 from mmserve.backends import create_backend
-from mmserve.backends.npu import NpuBackend
+from mmserve.backends.npu.backend import NpuBackend
 from mmserve.config import EngineConfig
 from tests.checkpoints import save_text_model
 from tests.families import BUILDERS

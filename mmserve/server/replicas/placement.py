@@ -9,9 +9,9 @@ from typing import Any
 import torch
 
 from mmserve.backends import DEVICE
-from mmserve.backends.cpu import CpuBackend
+from mmserve.backends.cpu.backend import CpuBackend
 from mmserve.backends.cuda import CudaBackend
-from mmserve.backends.npu import NpuBackend, npu_is_present
+from mmserve.backends.npu.backend import NpuBackend, npu_is_present
 from mmserve.config import EngineConfig
 from mmserve.errors import LoadError
 from mmserve.frontend.frontend import count_cores

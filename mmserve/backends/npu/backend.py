@@ -15,9 +15,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from mmserve.backends.accelerator import Accelerator
+from mmserve.backends.base import Replay, SummingLayer
 from mmserve.backends.cache import Batch, CacheShape, KVCache, Read, Write
 from mmserve.backends.group import Group
-from mmserve.backends.portable import Replay, SummingLayer
 from mmserve.errors import LoadError
 from mmserve.host.preflight import ASCEND_DEFAULTS, import_torch_npu
 from mmserve_vision.kernels import Activation, Layer, Norm

@@ -10,8 +10,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from mmserve.backends.base import QUICK_GELU_SLOPE, Backend
 from mmserve.backends.cache import Attend, Batch, CacheShape, KVCache
-from mmserve.backends.portable import QUICK_GELU_SLOPE, Backend
 from mmserve_vision.kernels import Activation, Layer, Norm
 
 # oneDNN compiles a kernel for each new row count, in about 0.4 ms, which a smaller matrix never wins back.

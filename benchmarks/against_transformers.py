@@ -19,8 +19,8 @@ from benchmarks.shapes import DOCUMENT_MODELS, write_shapes
 from mmserve import Engine
 from mmserve.models.checkpoint import Checkpoint
 from mmserve.models.weights import DummyWeights
-from tests.family_oracles import open_oracle
-from tests.samples import noise_image, user
+from tests.support.family_oracles import open_oracle
+from tests.support.samples import noise_image, user
 
 MIN_DECODE_RATIO = 1.5
 MAX_FIRST_TOKEN_RATIO = 1.0

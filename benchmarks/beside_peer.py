@@ -17,8 +17,8 @@ from mmserve.bench import inputs, load
 from mmserve.documents.formats.markups import DOCTAGS_PROMPT
 from mmserve.documents.pages.document import read_pages
 from mmserve.documents.remote import connect, png_url
-from tests.samples import REAL_MODEL
-from tests.servers import serving
+from tests.support.samples import REAL_MODEL
+from tests.support.servers import serving
 
 THREE = ["multi_page", "amt_handbook_sample", "mathfuncs"]
 FOUR = [*THREE, "code_and_formula"]

@@ -16,9 +16,9 @@ import uvloop
 from PIL import Image
 
 from mmserve.server.run import allow_many_connections
-from tests.checkpoints import save_idefics3
-from tests.samples import data_url, noise_image, random_text, wire_user
-from tests.servers import serving, wait_until
+from tests.support.checkpoints import save_idefics3
+from tests.support.samples import data_url, noise_image, random_text, wire_user
+from tests.support.servers import serving, wait_until
 
 DEADLINE_SECONDS = 300
 

@@ -29,9 +29,9 @@ import uvloop
 from PIL import Image, ImageDraw, ImageFont
 
 from benchmarks.shapes import DOCUMENT_MODELS, write_shapes
-from tests.servers import MMSERVE, Server, serving
+from tests.support.servers import MMSERVE, Server, serving
 
-STAND_IN = Path(__file__).parent.parent / "tests" / "npu" / "stand_in"
+STAND_IN = Path(__file__).parent.parent / "tests" / "backends" / "npu" / "stand_in"
 A4_AT_200_DPI = (1654, 2339)
 REPORT_OPTIONS = {"temperature": 0, "top_p": 0.8, "top_k": 20, "skip_special_tokens": False}
 MINERU_OPTIONS = {

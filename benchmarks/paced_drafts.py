@@ -18,7 +18,7 @@ from benchmarks.paced import image_request, paced
 from mmserve.cli import main as cli
 from mmserve.documents.pages.document import read_pages
 from mmserve.runtime.sampler import Sampler
-from tests.samples import REAL_MODEL
+from tests.support.samples import REAL_MODEL
 
 
 def reference(pages, name):

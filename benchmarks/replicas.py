@@ -21,8 +21,8 @@ import psutil
 from PIL import Image
 
 from mmserve.documents.formats.markups import DOCTAGS_PROMPT
-from tests.samples import REAL_MODEL, data_url, wire_user
-from tests.servers import MMSERVE, serving
+from tests.support.samples import REAL_MODEL, data_url, wire_user
+from tests.support.servers import MMSERVE, serving
 
 MIN_PAGES_RATIO = 1.6
 MIN_STREAM_RATIO = 0.9

@@ -19,7 +19,7 @@ from itertools import product
 from pathlib import Path
 
 from mmserve import Engine
-from tests.samples import noise_image, user
+from tests.support.samples import noise_image, user
 
 MIN_RATIO = 0.97
 NUM_CROPS = 200
@@ -51,7 +51,7 @@ def trial(*arguments):
 
 
 def main(args, folder):
-    from tests.families import save_qwen2_vl  # slow to import, and the trials do not need it
+    from tests.support.families import save_qwen2_vl  # slow to import, and the trials do not need it
 
     save_qwen2_vl(folder)
     ratios = []

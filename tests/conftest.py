@@ -6,9 +6,9 @@ import torch
 from hypothesis import settings
 
 import mmserve
-from tests.checkpoints import save_idefics3
-from tests.oracle import Oracle
-from tests.servers import serving
+from tests.support.checkpoints import save_idefics3
+from tests.support.oracle import Oracle
+from tests.support.servers import serving
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")

@@ -10,8 +10,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import mmserve
-from tests.samples import SAMPLE_PDF, noise_image, user
-from tests.servers import wait_until
+from tests.support.samples import SAMPLE_PDF, noise_image, user
+from tests.support.servers import wait_until
 
 QUESTION = [user("the quick brown fox")]
 SHORT = {"temperature": 0, "max_tokens": 8}

@@ -13,9 +13,9 @@ from mmserve import Engine, EngineError, InvalidRequest
 from mmserve.frontend.admission import Admission
 from mmserve.runtime.runner import Runner
 from mmserve_vision.towers.idefics3 import Idefics3Tower
-from tests.checkpoints import save_text_model
-from tests.oracle import assert_matches
-from tests.samples import data_url, image_bytes, noise_image, user
+from tests.support.checkpoints import save_text_model
+from tests.support.oracle import assert_matches
+from tests.support.samples import data_url, image_bytes, noise_image, user
 
 IMAGE, OTHER = noise_image(40, 20), noise_image(20, 40, seed=1)
 SHORT = {"temperature": 0, "max_tokens": 8, "ignore_eos": True}

@@ -4,7 +4,7 @@ import os
 
 import pytest
 
-from tests.samples import SAMPLE_PDF
+from tests.support.samples import SAMPLE_PDF
 
 pytestmark = pytest.mark.clients
 

@@ -10,8 +10,8 @@ from PIL import Image
 
 from mmserve.documents.formats.markups import DOCTAGS_PROMPT
 from mmserve.documents.pages.document import read_pages
-from tests.samples import CODE_LINE, REAL_MODEL, SAMPLE_PDF, code_tile, data_url, wire_user
-from tests.servers import MMSERVE, serving
+from tests.support.samples import CODE_LINE, REAL_MODEL, SAMPLE_PDF, code_tile, data_url, wire_user
+from tests.support.servers import MMSERVE, serving
 
 
 @pytest.fixture(scope="module")

@@ -1,0 +1,64 @@
+import importlib
+import os
+import sys
+from contextlib import asynccontextmanager
+from dataclasses import replace
+from pathlib import Path
+from unittest import mock
+
+import pytest
+
+from mmserve import Engine
+from mmserve.backends.npu.backend import NpuBackend
+from tests.support.checkpoints import save_idefics3
+from tests.support.oracle import Oracle
+
+STAND_IN = str(Path(__file__).parent / "stand_in")
+
+
+@pytest.fixture(scope="session")
+def stand_in():
+    """torch cannot forget a device type, so this is imported once, and hidden again between tests."""
+    with mock.patch.object(sys, "path", [STAND_IN, *sys.path]):
+        module = importlib.import_module("torch_npu")
+    module.npu.card = None
+    return sys.modules.pop("torch_npu")
+
+
+@pytest.fixture
+def card(stand_in, monkeypatch):
+    """A fresh card, which `import torch_npu` finds here and in child processes."""
+    # A full batch of tiles for a card would take the CPU seconds at every warm-up.
+    slices = replace(NpuBackend.tuning.slices, batch_patches=256, units=3)
+    monkeypatch.setattr(NpuBackend, "tuning", replace(NpuBackend.tuning, slices=slices))
+    monkeypatch.syspath_prepend(STAND_IN)
+    monkeypatch.setitem(sys.modules, "torch_npu", stand_in)
+    with mock.patch.dict(os.environ):
+        yield stand_in.insert_card()
+    stand_in.npu.card = None
+
+
+@pytest.fixture
+def npu_engine(card):
+    @asynccontextmanager
+    async def start(model, **settings):
+        """Once it is warm, anything slow on its paths is an error."""
+        defaults = {"device": "npu", "dtype": "float16", "self_check": False, "max_num_seqs": 4}
+        async with Engine(model, **defaults | {"max_num_batched_tokens": 512} | settings) as engine:
+            card.is_hot = True
+            yield engine
+        card.is_hot = False
+
+    return start
+
+
+@pytest.fixture(scope="session")
+def npu_vlm(tmp_path_factory):
+    """The head sizes of MinerU2.0."""
+    vision = {"hidden_size": 144, "num_attention_heads": 2}
+    return save_idefics3(tmp_path_factory.mktemp("npu"), vision, head_dim=64)
+
+
+@pytest.fixture(scope="session")
+def npu_oracle(npu_vlm):
+    return Oracle(npu_vlm)

@@ -1,0 +1,50 @@
+import pytest
+
+from mmserve.cli.doctor import doctor, verdict
+from mmserve.config import EngineConfig
+from tests.support.checkpoints import save_text_model
+
+SMALL = {"max_num_seqs": 4, "max_num_batched_tokens": 256}
+
+
+async def test_the_report_on_an_npu(card, npu_vlm, capsys):
+    assert await doctor(str(npu_vlm), EngineConfig(device="npu", **SMALL))
+    report = capsys.readouterr().out
+    for expected in (
+        "torch_npu: 2.10",
+        "PER_STREAM_QUEUE: unset",
+        "decode attention (TND graph): agrees",
+        "decode step (graph): agrees with eager",
+        "host, launching and updating lengths",
+        "first pass over new image sizes",
+        "decode step while the ViT runs",
+        "answers: agree",
+        "-bound: the device",
+    ):
+        assert expected in report
+    assert "stepping down" not in report and "disagrees" not in report
+
+
+async def test_wrong_answers_are_reported(card, npu_vlm, capsys):
+    card.faults = {"npu_rms_norm": "wrong"}
+    assert not await doctor(str(npu_vlm), EngineConfig(device="npu", self_check=False, **SMALL))
+    assert "DIFFER" in capsys.readouterr().out
+
+
+async def test_a_text_model_on_the_cpu(tmp_path, capsys):
+    assert await doctor(str(save_text_model(tmp_path, "llama")), EngineConfig(device="cpu"))
+    report = capsys.readouterr().out
+    assert "back end: cpu" in report and "## Images" not in report
+
+
+@pytest.mark.parametrize(
+    ("step", "launch", "run", "is_asynchronous", "expected"),
+    [
+        (2.3, 1.6, 2.1, True, "device-bound"),
+        (50, 49, 49.2, True, "host-bound"),
+        (5, 1, 2, True, "host-bound"),
+        (20, 19, 19, False, "device-bound"),
+    ],
+)
+def test_verdicts(step, launch, run, is_asynchronous, expected):
+    assert verdict(step, launch, run, is_asynchronous).startswith(expected)

@@ -1,0 +1,148 @@
+"""Hang-ups, signals and a failing device, on real server processes."""
+
+import json
+import signal
+import socket
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+
+import httpx
+import pytest
+
+from tests.support.samples import data_url, noise_image, wire_user
+from tests.support.servers import MMSERVE, serving, wait_until
+
+# Every stage is slow enough to be caught in the act. Seven sevens kill the device, and seven eights hang it.
+SLOW_AND_FRAGILE = """
+import time
+from mmserve.cli import main as cli
+from mmserve.runtime.runner import Runner
+from mmserve_vision.towers.idefics3 import Idefics3Tower as Tower
+launch, allocate, prepare, encode = Runner.launch, Runner.allocate_cache, Tower.prepare, Tower.encode
+
+def fragile_launch(self, plan):
+    time.sleep(1000 if plan.tokens == [[8] * 7] else 0.01)
+    return 1 / 0 if plan.tokens == [[7] * 7] else launch(self, plan)
+
+def slow_encode(self, patches, grids):
+    for _ in range(5):
+        yield time.sleep(0.15)
+    return (yield from encode(self, patches, grids))
+
+Runner.launch, Tower.encode = fragile_launch, slow_encode
+Runner.allocate_cache = lambda *args: time.sleep(0.5) or allocate(*args)
+Tower.prepare = lambda *args: time.sleep(0.3) or prepare(*args)
+raise SystemExit(cli.main())
+"""
+LONG = {"prompt": "hi", "max_tokens": 500, "ignore_eos": True}
+
+
+def fragile_server(model, *flags):
+    return serving(
+        model, "--device", "cpu", "--no-drafts", *flags, command=[sys.executable, "-c", SLOW_AND_FRAGILE]
+    )
+
+
+def send(server, body):
+    """Without reading the answer."""
+    route, data = b"chat/completions" if "messages" in body else b"completions", json.dumps(body).encode()
+    connection = socket.create_connection(("127.0.0.1", server.port))
+    connection.sendall(
+        b"POST /v1/%s HTTP/1.1\r\nHost: test\r\nContent-Length: %d\r\n\r\n%s" % (route, len(data), data)
+    )
+    return connection
+
+
+def complete(server, **body):
+    return httpx.post(f"{server.url}/v1/completions", json=body, timeout=60)
+
+
+def assert_unhealthy_then_exits(server):
+    with suppress(httpx.TransportError):  # it may already have stopped listening
+        assert httpx.get(f"{server.url}/health").status_code == 503
+    assert server.process.wait(60) == 1
+
+
+def test_hang_ups_at_every_stage_and_then_a_dead_device(tiny_vlm):
+    with fragile_server(tiny_vlm, "--max-num-seqs", "1") as server:
+        assert server.statuses_before_ready == {503}
+
+        def is_idle():
+            now = server.metrics()
+            return not any(
+                now[name]
+                for name in (
+                    "requests_preparing",
+                    "requests_waiting",
+                    "requests_running",
+                    "kv_cache_usage_ratio",
+                )
+            )
+
+        for stream in (False, True):
+            page = {
+                "messages": [wire_user(data_url(noise_image(50, 50, seed=stream)), "read")],
+                "ignore_eos": True,
+            }
+            for bodies, sign in (
+                ([page], "requests_preparing"),
+                ([page], "stage_seconds_count:encode"),
+                ([LONG], "stage_seconds_count:decode"),
+                ([LONG, LONG], "requests_waiting"),
+            ):
+                before = server.metrics()
+                connections = [send(server, {**body, "stream": stream}) for body in bodies]
+                wait_until(lambda sign=sign, before=before: server.metrics()[sign] > before[sign])
+                for connection in connections:
+                    connection.close()
+                wait_until(is_idle)
+                after = server.metrics()
+                assert after["requests_total:aborted"] - before.get("requests_total:aborted", 0) == len(
+                    bodies
+                )
+                assert after["generation_tokens_total"] - before["generation_tokens_total"] < 300
+
+        response = complete(server, prompt=[7] * 7)
+        assert response.status_code == 503 and "died" in response.json()["error"]["message"]
+        assert_unhealthy_then_exits(server)
+
+
+def test_a_stalled_device_fails_its_waiters(tiny_vlm):
+    with fragile_server(tiny_vlm, "--stall-seconds", "1") as server:
+        response = complete(server, prompt=[8] * 7, stream=True)
+        assert (
+            "stalled" in json.loads(response.text.split("\n\n")[0].removeprefix("data: "))["error"]["message"]
+        )
+        assert_unhealthy_then_exits(server)
+
+
+def test_sigterm_drains_up_to_its_deadline(tiny_vlm):
+    with fragile_server(tiny_vlm, "--drain-seconds", "3") as server, ThreadPoolExecutor() as pool:
+        short, long = (pool.submit(complete, server, **{**LONG, "max_tokens": count}) for count in (60, 500))
+        wait_until(lambda: server.metrics()["requests_running"] == 2)
+        server.process.send_signal(signal.SIGTERM)
+        assert short.result().json()["usage"]["completion_tokens"] == 60
+        with pytest.raises(httpx.ConnectError):
+            complete(server, prompt="too late")
+        assert (long.result().status_code, long.result().headers["retry-after"]) == (503, "5")
+        assert server.process.wait(60) == 0
+
+
+def test_a_client_that_stops_reading_holds_up_nobody(server):
+    before = server.metrics().get("requests_total:length", 0)
+    deaf = [send(server, {**LONG, "stream": True, "logprobs": 20}) for _ in range(20)]
+    wait_until(lambda: server.metrics()["requests_running"])
+    assert complete(server, **{**LONG, "max_tokens": 5}).json()["usage"]["completion_tokens"] == 5
+    wait_until(lambda: server.metrics()["kv_cache_usage_ratio"] == server.metrics()["requests_waiting"] == 0)
+    assert server.metrics()["requests_total:length"] > before
+    for connection in deaf:
+        connection.close()
+
+
+def test_a_busy_port_is_reported_before_the_model_loads(server):
+    result = subprocess.run(
+        [*MMSERVE, "serve", "./absent", "--port", str(server.port)], capture_output=True, text=True
+    )
+    assert result.returncode == 1 and "cannot listen" in result.stderr

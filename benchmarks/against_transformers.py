@@ -39,7 +39,8 @@ def dummy_oracle(folder, dtype):
 
 async def time_mmserve(engine, messages, count):
     """The prompt's length, and the seconds from the start to each token."""
-    started, times = time.perf_counter(), []
+    started = time.perf_counter()
+    times = []
     async for delta in engine.stream(messages, max_tokens=count, temperature=0, ignore_eos=True):
         times += [time.perf_counter() - started] * len(delta.token_ids)
     return delta.usage.prompt_tokens, times
@@ -47,7 +48,8 @@ async def time_mmserve(engine, messages, count):
 
 @torch.inference_mode()
 def time_transformers(oracle, messages, count):
-    started, times = time.perf_counter(), []
+    started = time.perf_counter()
+    times = []
 
     def note_time(ids, scores):
         times.append(time.perf_counter() - started)
@@ -59,7 +61,8 @@ def time_transformers(oracle, messages, count):
 
 
 async def compare(args, folder):
-    loop, results = asyncio.get_running_loop(), {"mmserve": [], "transformers": []}
+    loop = asyncio.get_running_loop()
+    results = {"mmserve": [], "transformers": []}
     # Made-up weights repeat themselves, so drafts would flatter the engine.
     settings = {"load_format": "dummy", "drafts": False}
     async with Engine(folder, device="cpu", dtype=args.dtype, **settings) as engine:

@@ -41,7 +41,8 @@ RATIOS = [
 
 class Comparison:
     def __init__(self, args):
-        self.args, self.rng = args, random.Random()
+        self.args = args
+        self.rng = random.Random()
 
     def page(self, name):
         return next(read_pages(self.args.pages / f"{name}.pdf"))
@@ -143,7 +144,8 @@ class Comparison:
         small = {"max_tokens": 48, "ignore_eos": True, "mm_processor_kwargs": {"do_image_splitting": False}}
         for _ in range(self.args.repeats):
             passes = [[self.body(name, **small) for name in THREE[:2]] for _ in range(4)]
-            started, case = time.perf_counter(), self.rng.randbytes(4).hex()
+            started = time.perf_counter()
+            case = self.rng.randbytes(4).hex()
             with serving(REAL_MODEL) as ours:
                 self.record("launch: ready", case, seconds=time.perf_counter() - started)
                 for number, bodies in enumerate(passes):
@@ -153,7 +155,8 @@ class Comparison:
         values = defaultdict(lambda: defaultdict(list))
         for line in self.args.log.read_text().splitlines():
             entry = json.loads(line)
-            label, case = entry.pop("label"), entry.pop("case")
+            label = entry.pop("label")
+            case = entry.pop("case")
             for measure, value in entry.items():
                 values[label, measure][case].append(value)
         medians = {}

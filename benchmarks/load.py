@@ -72,11 +72,14 @@ async def connections(server):
 
 
 async def soak(server):
-    numbers, memory, outcomes = iter(range(5000)), [], {"good": [], "broken": [], "abandoned": []}
+    numbers = iter(range(5000))
+    memory = []
+    outcomes = {"good": [], "broken": [], "abandoned": []}
 
     async def client():
         for number in numbers:
-            rng, kind = random.Random(number), {0: "broken", 1: "abandoned"}.get(number % 10, "good")
+            rng = random.Random(number)
+            kind = {0: "broken", 1: "abandoned"}.get(number % 10, "good")
             url = data_url(noise_image(rng.randint(1, 400), rng.randint(1, 400), number), "JPEG")
             if kind == "broken":
                 url = url[: len(url) * 2 // 3]
@@ -102,7 +105,8 @@ async def soak(server):
 async def large_pages(server):
     photos = (noise_image(400, 300, n).resize((4000, 3000), Image.Resampling.BILINEAR) for n in range(32))
     bodies = [json.dumps(page(data_url(photo, "JPEG"))).encode() for photo in photos]
-    arrivals, health = [], []
+    arrivals = []
+    health = []
     endless = {"prompt": "hi", "max_tokens": 30000, "ignore_eos": True, "stream": True}
     live = asyncio.create_task(call(server, "/v1/completions", endless, arrivals=arrivals))
     await asyncio.sleep(0.2)
@@ -156,17 +160,17 @@ async def scaling(server):
             small, max_tokens=100, stop=[random_text(20, n) for n in range(4 * scale)]
         ),
     }
-    process, figures = psutil.Process(server.process.pid), {}
+    process = psutil.Process(server.process.pid)
+    figures = {}
     for name, make in inputs.items():
-        seconds, growth = {1: [], 10: []}, {1: [], 10: []}
+        seconds = {1: [], 10: []}
+        growth = {1: [], 10: []}
         for seed in range(3):
             for scale in seconds:
                 body = json.dumps(make(scale, seed + 10 * scale)).encode()
                 before = peak = process.memory_info().rss
-                started, reply = (
-                    time.perf_counter(),
-                    asyncio.create_task(call(server, "/v1/chat/completions", body)),
-                )
+                started = time.perf_counter()
+                reply = asyncio.create_task(call(server, "/v1/chat/completions", body))
                 while not (await asyncio.wait([reply], timeout=0.002))[0]:
                     peak = max(peak, process.memory_info().rss)
                 assert reply.result()[0] == 200, reply.result()

@@ -46,7 +46,8 @@ Body = dict[str, Any]
 
 def draw_page(seed: int) -> Image.Image:
     """Text from edge to edge, so that no two tiles are equal and none is encoded for free."""
-    rng, font = random.Random(seed), ImageFont.load_default(28)
+    rng = random.Random(seed)
+    font = ImageFont.load_default(28)
     page = Image.new("RGB", A4_AT_200_DPI, "white")
     for top in range(60, page.height - 60, 40):
         line = "".join(rng.choices("etaoin shrdlu cmfwyp ", k=115))
@@ -70,9 +71,12 @@ def page_request(model: str, seed: int, options: Body) -> Body:
 
 def crop_requests(count: int) -> list[Body]:
     """One to four lines of a page at 200 dpi, of any width, each answered in 10 to 90 tokens."""
-    rng, page, bodies = random.Random(0), draw_page(0), []
+    rng = random.Random(0)
+    page = draw_page(0)
+    bodies = []
     for _ in range(count):
-        left, top = rng.randrange(200), rng.randrange(2000)
+        left = rng.randrange(200)
+        top = rng.randrange(2000)
         crop = page.crop((left, top, left + rng.randint(150, 1400), top + rng.randint(30, 160)))
         options = MINERU_OPTIONS | {"max_tokens": rng.randint(10, 90)}
         bodies.append(image_request(crop, "\nText Recognition:", options))
@@ -89,7 +93,9 @@ def encode(body: Body) -> bytes:
 
 async def send(server: Server, request: bytes) -> tuple[float, float]:
     """Seconds to the first token, and from there to the end. A bare socket, to leave the cores to the server."""
-    started, first, reply = time.perf_counter(), 0.0, bytearray()
+    started = time.perf_counter()
+    first = 0.0
+    reply = bytearray()
     reader, writer = await asyncio.open_connection("127.0.0.1", int(server.url.rpartition(":")[2]))
     writer.write(request)
     while chunk := await reader.read(2**16):
@@ -128,7 +134,9 @@ class Rig:
         async def clients() -> None:
             await asyncio.gather(*(client() for _ in range(in_flight)))
 
-        before, (busy, overrun), started = self.server.metrics(), self.read_meter(), time.perf_counter()
+        before = self.server.metrics()
+        (busy, overrun) = self.read_meter()
+        started = time.perf_counter()
         uvloop.run(clients())
         seconds = time.perf_counter() - started
         grown = {name: value - before.get(name, 0) for name, value in self.server.metrics().items()}

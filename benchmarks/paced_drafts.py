@@ -26,7 +26,8 @@ def reference(pages, name):
 
 
 def serve_replaying(pages, name, arguments):
-    tokens, prompt_end = reference(Path(pages), name) + [0] * 8, 0
+    tokens = reference(Path(pages), name) + [0] * 8
+    prompt_end = 0
 
     def read_tokens(sampler, plan):
         nonlocal prompt_end
@@ -43,7 +44,8 @@ def serve_replaying(pages, name, arguments):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--pages", type=Path, required=True, help="as for benchmarks.beside_peer")
-    pages, speeds = parser.parse_args().pages, {"--drafts": [], "--no-drafts": []}
+    pages = parser.parse_args().pages
+    speeds = {"--drafts": [], "--no-drafts": []}
     for name in THREE:
         page = next(read_pages(pages / f"{name}.pdf"))
         options = {"temperature": 0, "prediction": page.as_prediction()}

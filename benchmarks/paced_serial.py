@@ -14,8 +14,12 @@ from mmserve.runtime.pipeline import Pipeline
 
 
 def serialise() -> None:
-    build, turn, on_progress = Frontend._build, Pipeline.turn, Frontend.on_progress
-    changed, building, is_turning = threading.Condition(), set(), [False]
+    build = Frontend._build
+    turn = Pipeline.turn
+    on_progress = Frontend.on_progress
+    changed = threading.Condition()
+    building = set()
+    is_turning = [False]
 
     def build_alone(*arguments: Any) -> Any:
         """The pool's threads still run beside each other."""
@@ -44,7 +48,9 @@ def serialise() -> None:
         frontend._from_device_thread(taken.set)
         taken.wait()
 
-    Frontend._build, Frontend.on_progress, Pipeline.turn = build_alone, deliver_and_wait, turn_alone
+    Frontend._build = build_alone
+    Frontend.on_progress = deliver_and_wait
+    Pipeline.turn = turn_alone
 
 
 if __name__ == "__main__":

@@ -63,7 +63,8 @@ def gloo_stream(size: int, model: Path) -> dict[str, float]:
         chat = [{"role": "user", "content": "w" * PROMPT_TOKENS}]
         deltas = engine.stream(chat, max_tokens=129, temperature=0, ignore_eos=True)
         next(deltas)
-        started, in_collectives = time.perf_counter(), 0.0
+        started = time.perf_counter()
+        in_collectives = 0.0
         count = sum(len(delta.token_ids) for delta in deltas)
         seconds = time.perf_counter() - started
     return {

@@ -41,7 +41,8 @@ def read_page(server, url, max_tokens):
         "stream": True,
         "stream_options": {"include_usage": True},
     }
-    times, started = [], time.perf_counter()
+    times = []
+    started = time.perf_counter()
     with server.client.stream("POST", f"{server.url}/v1/chat/completions", json=body) as response:
         for line in response.raise_for_status().iter_lines():
             if line.startswith("data: {"):
@@ -54,7 +55,8 @@ def read_page(server, url, max_tokens):
 
 def cpu_seconds(server):
     """By the kind of process."""
-    seconds, top = Counter(), psutil.Process(server.process.pid)
+    seconds = Counter()
+    top = psutil.Process(server.process.pid)
     for process in [top, *top.children(recursive=True)]:
         with suppress(psutil.NoSuchProcess):
             is_replica = process.name().startswith("ray::ServeRep")
@@ -67,7 +69,8 @@ def measure(server, num_engines, urls, args):
     first, last = read_page(server, urls[0], args.stream_tokens)
     # Each engine has as many pages in flight, so that both sides decode batches of the same size.
     batch = list(islice(cycle(urls), args.pages)) * num_engines
-    before, started = cpu_seconds(server), time.perf_counter()
+    before = cpu_seconds(server)
+    started = time.perf_counter()
     with ThreadPoolExecutor(args.in_flight * num_engines) as pool:
         list(pool.map(lambda url: read_page(server, url, args.page_tokens), batch))
     seconds = time.perf_counter() - started
@@ -106,7 +109,8 @@ def main():
     if len(cores := sorted(os.sched_getaffinity(0))[:2]) < 2:
         parser.error("two replicas need two cores")
 
-    ones, twos = [], []
+    ones = []
+    twos = []
     # The single engine shares its core with neither the client nor the idle Ray, while the other is free.
     with warm_server(cores[:1], urls[0], 1) as single, warm_server(cores, urls[0], 2) as replicas:
         for _ in range(args.rounds):
@@ -121,7 +125,8 @@ def main():
     print(f"{'median (range)':24}{'one engine':30}{'two replicas':30}ratio")
     ratios = {}
     for name in twos[0]:
-        (one, one_text), (two, two_text) = summary(ones, name), summary(twos, name)
+        (one, one_text) = summary(ones, name)
+        (two, two_text) = summary(twos, name)
         ratios[name] = "" if name.startswith("cores") else two / one
         print(f"{name:24}{one_text:30}{two_text:30}{ratios[name]:.3}")
     targets = {

@@ -19,7 +19,8 @@ PAGES_IN_FLIGHT = 16
 
 async def parse_page(client, model, pdf, index, slots):
     async with slots:
-        page, file = pdf[index], io.BytesIO()
+        page = pdf[index]
+        file = io.BytesIO()
         page.render(scale=2).to_pil().save(file, "PNG")
         url = "data:image/png;base64," + base64.b64encode(file.getvalue()).decode()
         content = [{"type": "image_url", "image_url": {"url": url}}, {"type": "text", "text": PROMPT}]
@@ -35,7 +36,8 @@ async def parse_page(client, model, pdf, index, slots):
 
 
 async def main(path, url="http://127.0.0.1:8000/v1"):
-    pdf, slots = pypdfium2.PdfDocument(path), asyncio.Semaphore(PAGES_IN_FLIGHT)
+    pdf = pypdfium2.PdfDocument(path)
+    slots = asyncio.Semaphore(PAGES_IN_FLIGHT)
     async with openai.AsyncOpenAI(base_url=url, api_key=os.environ.get("MMSERVE_API_KEY", "none")) as client:
         model = (await client.models.list()).data[0].id
         pages = await asyncio.gather(*(parse_page(client, model, pdf, i, slots) for i in range(len(pdf))))

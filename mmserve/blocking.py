@@ -33,7 +33,8 @@ class BlockingEngine:
     def start(self) -> Self:
         """Load the model and warm it up. Raises `LoadError`."""
         if self._loop is None:
-            self._loop, self._closing = uvloop.new_event_loop(), asyncio.Event()
+            self._loop = uvloop.new_event_loop()
+            self._closing = asyncio.Event()
             self._thread = threading.Thread(
                 target=self._run, args=[self._loop], name="mmserve-loop", daemon=True
             )
@@ -47,7 +48,8 @@ class BlockingEngine:
 
     def close(self) -> None:
         """Fail any requests in flight, and free the model."""
-        loop, self._loop = self._loop, None
+        loop = self._loop
+        self._loop = None
         if loop:
             loop.call_soon_threadsafe(self._closing.set)
             self._thread.join()

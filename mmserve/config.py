@@ -16,7 +16,8 @@ def setting(default: Any, description: str, **rules: Any) -> Any:
 
 def check_settings(config: Any) -> None:
     for item in fields(config):
-        value, rules = getattr(config, item.name), item.metadata
+        value = getattr(config, item.name)
+        rules = item.metadata
         if value is None:
             continue
         if "choices" in rules and value not in rules["choices"]:

@@ -35,7 +35,8 @@ class Engine:
     """
 
     def __init__(self, model: str | os.PathLike[str], **settings: Any) -> None:
-        self._model, self._config = os.fspath(model), EngineConfig(**settings)
+        self._model = os.fspath(model)
+        self._config = EngineConfig(**settings)
         self._frontend: Frontend | None = None
 
     async def start(self) -> Self:
@@ -56,7 +57,8 @@ class Engine:
 
     async def close(self) -> None:
         """Fail any requests in flight, and free the model."""
-        frontend, self._frontend = self._frontend, None
+        frontend = self._frontend
+        self._frontend = None
         if frontend:
             await frontend.close()
 

@@ -45,7 +45,8 @@ async def test_it_agrees_with_the_async_engine_inside_a_running_loop(blocking, e
 
 @pytest.mark.parametrize("call", ["chat", "stream"])
 def test_an_interrupt_aborts_the_request(blocking, monkeypatch, call):
-    before, previous = num_aborted(blocking), signal.signal(signal.SIGINT, signal.default_int_handler)
+    before = num_aborted(blocking)
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
     with monkeypatch.context() as patch:
         # Ctrl-C comes in place of the device's answer, so the request cannot finish first.
         main = threading.main_thread().ident

@@ -17,7 +17,8 @@ from tests.support.checkpoints import save_text_model
 from tests.support.oracle import assert_matches
 from tests.support.samples import data_url, image_bytes, noise_image, user
 
-IMAGE, OTHER = noise_image(40, 20), noise_image(20, 40, seed=1)
+IMAGE = noise_image(40, 20)
+OTHER = noise_image(20, 40, seed=1)
 SHORT = {"temperature": 0, "max_tokens": 8, "ignore_eos": True}
 
 
@@ -99,7 +100,8 @@ async def test_priority_overtakes_the_queue(tiny_vlm):
 
 
 async def test_admission_pauses_while_pixels_wait_and_resumes_by_rank():
-    admission, done = Admission(num_threads=1, max_pixel_bytes=10), []
+    admission = Admission(num_threads=1, max_pixel_bytes=10)
+    done = []
     admission.hold(10)
     calls = [
         asyncio.create_task(admission.run((rank, 0), lambda rank=rank: done.append(rank)))
@@ -115,10 +117,8 @@ async def test_admission_pauses_while_pixels_wait_and_resumes_by_rank():
 
 async def test_nan_fails_one_request_and_poisons_no_other(tiny_vlm, oracle):
     async with Engine(tiny_vlm, device="cpu", overlap=True) as engine:
-        decoder, poison = (
-            engine._frontend.require_ready()[0].model.decoder,
-            oracle.tokenizer.convert_tokens_to_ids("Q"),
-        )
+        decoder = engine._frontend.require_ready()[0].model.decoder
+        poison = oracle.tokenizer.convert_tokens_to_ids("Q")
         embed = decoder.embed
         decoder.embed = lambda ids: embed(ids).masked_fill((ids == poison)[:, None], torch.nan)
         good = asyncio.create_task(assert_matches(engine, oracle, [user("the dog")], count=5))
@@ -130,7 +130,8 @@ async def test_nan_fails_one_request_and_poisons_no_other(tiny_vlm, oracle):
 
 @pytest.mark.parametrize("error", [torch.OutOfMemoryError, RuntimeError])
 async def test_a_failure_in_the_tower_spares_the_rest_of_its_batch(tiny_vlm, oracle, monkeypatch, error):
-    encode, shared_failures = Idefics3Tower.encode, []
+    encode = Idefics3Tower.encode
+    shared_failures = []
 
     def encode_all_but_black(self, patches, grids):
         if (patches.amax(1) == 0).any():

@@ -66,7 +66,8 @@ class Accelerator(Backend, ABC):
 
     @contextmanager
     def serving(self) -> Iterator[None]:
-        interval, threads = sys.getswitchinterval(), torch.get_num_threads()
+        interval = sys.getswitchinterval()
+        threads = torch.get_num_threads()
         sys.setswitchinterval(SWITCH_SECONDS)
         torch.set_num_threads(1)  # the host only copies, and idle OpenMP threads spin
         gc.freeze()  # a full collection over the imported libraries takes as long as fifty steps
@@ -155,7 +156,9 @@ class Accelerator(Backend, ABC):
 
 class TimedEvent:
     def __init__(self, event: Event, origin: Any, origin_seconds: float) -> None:
-        self._event, self._origin, self._origin_seconds = event, origin, origin_seconds
+        self._event = event
+        self._origin = origin
+        self._origin_seconds = origin_seconds
 
     def query(self) -> bool:
         return self._event.query()

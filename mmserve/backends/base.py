@@ -91,7 +91,9 @@ class Backend:
     ladders: ClassVar[Mapping[str, tuple[str, ...]]] = {}
 
     def __init__(self, device: torch.device, dtype: torch.dtype, group: Group = ALONE) -> None:
-        self.device, self.dtype, self.group = device, dtype, group
+        self.device = device
+        self.dtype = dtype
+        self.group = group
         self.rungs = {operation: ladder[0] for operation, ladder in self.ladders.items()}
         self.num_captures = 0
 
@@ -128,7 +130,8 @@ class Backend:
         return partial(F.linear, weight=self.place(weight), bias=None if bias is None else self.place(bias))
 
     def summing_linear(self, weight: Tensor) -> SummingLayer:
-        linear, total = self.linear(weight), self.group.sum
+        linear = self.linear(weight)
+        total = self.group.sum
         return lambda x, is_decode: total(linear(x))
 
     def bulk_linear(
@@ -149,7 +152,8 @@ class Backend:
         return add_then(lambda x: F.rms_norm(x, weight.shape, weight, eps))
 
     def layer_norm(self, weight: Tensor, bias: Tensor, eps: float) -> Norm:
-        weight, bias = self.place(weight), self.place(bias)
+        weight = self.place(weight)
+        bias = self.place(bias)
         return add_then(lambda x: F.layer_norm(x, weight.shape, weight, bias, eps))
 
     def swiglu(self, gate_up: Tensor) -> Tensor:
@@ -166,7 +170,8 @@ class Backend:
 
     def segment_attention(self, q: Tensor, k: Tensor, v: Tensor, lengths: list[int], scale: float) -> Tensor:
         """Full attention within each run of `lengths`. q, k, v and the result: [T, heads, D]."""
-        outputs, start = [], 0
+        outputs = []
+        start = 0
         for length, run in groupby(lengths):
             end = start + length * len(list(run))
             q_run, k_run, v_run = (x[start:end].unflatten(0, (-1, length)).transpose(1, 2) for x in (q, k, v))

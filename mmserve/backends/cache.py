@@ -65,7 +65,8 @@ class KVCache:
     def __init__(
         self, shape: CacheShape, num_blocks: int, block_size: int, device: torch.device, dtype: torch.dtype
     ) -> None:
-        self.shape, self.block_size = shape, block_size
+        self.shape = shape
+        self.block_size = block_size
         size = (shape.num_layers, 2, num_blocks, block_size, shape.num_kv_heads, shape.head_dim)
         # Zeros, because attention multiplies unused slots by a weight of 0, which does not cancel a NaN.
         self._storage = torch.zeros(size, device=device, dtype=dtype)
@@ -80,8 +81,11 @@ class KVCache:
 
         The result rotates q and k, stores k and v, and attends.
         """
-        heads, kv_heads = self.shape.num_heads, self.shape.num_kv_heads
-        rotate, write, read = self._rotation(angles), self.writer(batch.slots), self._reader(batch)
+        heads = self.shape.num_heads
+        kv_heads = self.shape.num_kv_heads
+        rotate = self._rotation(angles)
+        write = self.writer(batch.slots)
+        read = self._reader(batch)
 
         def attend(layer: int, qkv: Tensor) -> Tensor:
             q, k, v = qkv.split_with_sizes([heads, kv_heads, kv_heads], 1)
@@ -110,7 +114,8 @@ class KVCache:
         else:
             indices = batch.indices.split(batch.query_lengths)
             groups = list(zip(batch.block_table.split(1), indices, batch.kv_lengths, strict=True))
-        tables, masks = [], []
+        tables = []
+        masks = []
         for table, group_indices, length in groups:
             num_blocks = -(-length // self.block_size)
             tables.append(table[:, :num_blocks])

@@ -30,21 +30,24 @@ def find_paged_attention() -> Any:
 class CudaCache(KVCache):
     def __init__(self, shape: CacheShape, num_blocks: int, backend: Backend) -> None:
         super().__init__(shape, num_blocks, backend.tuning.block_size, backend.device, backend.dtype)
-        self._backend, self._attention = backend, find_paged_attention()
+        self._backend = backend
+        self._attention = find_paged_attention()
 
     def _reader(self, batch: Batch) -> Read:
         if self._backend.rungs["decode attention" if batch.is_decode else "prefill attention"].startswith(
             "portable"
         ):
             return super()._reader(batch)
-        max_query, max_kv = max(batch.query_lengths), max(batch.kv_lengths)
+        max_query = max(batch.query_lengths)
+        max_kv = max(batch.kv_lengths)
         if batch.is_decode:
             # Made on the device, since a graph would freeze a host list.
             ends = torch.arange(0, len(batch.indices) + 1, max_query, device=batch.indices.device)
         else:
             ends = self._backend.upload(torch.tensor([0, *batch.query_lengths]).cumsum(0))
         kv_lengths = batch.indices.index_select(0, ends[1:] - 1) + 1
-        query_ends, kv_ends = ends.int(), F.pad(kv_lengths.cumsum(0, dtype=torch.int32), (1, 0))
+        query_ends = ends.int()
+        kv_ends = F.pad(kv_lengths.cumsum(0, dtype=torch.int32), (1, 0))
 
         def read(layer: int, q: Tensor) -> Tensor:
             out: Tensor = self._attention(

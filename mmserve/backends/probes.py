@@ -29,7 +29,9 @@ class ModelShapes:
 class Probes:
     def __init__(self, backend: Backend, shapes: ModelShapes, checked: Backend) -> None:
         """`backend` is `checked` or its reference, and both get the same inputs. Results are [rows, ...]."""
-        self._backend, self._shapes, self._rounded_to = backend, shapes, checked.dtype
+        self._backend = backend
+        self._shapes = shapes
+        self._rounded_to = checked.dtype
         self._num_ranks = checked.group.size
         self._generator = torch.Generator().manual_seed(0)
         model = shapes.cache
@@ -65,9 +67,11 @@ class Probes:
         return self._backend.upload(torch.tensor(values, dtype=torch.int32))
 
     def _rms_norm(self) -> list[Tensor]:
-        width, head_dim = self._shapes.width, self._shape.head_dim
+        width = self._shapes.width
+        head_dim = self._shape.head_dim
         norm, head_norm = (self._backend.rms_norm(self._random(size), 1e-6) for size in (width, head_dim))
-        x, residual = self._input(9, width), self._input(9, width)
+        x = self._input(9, width)
+        residual = self._input(9, width)
         return [norm(x)[0], *norm(x, residual), head_norm(self._qkv(9)[:, 1:])[0]]
 
     def _layer_norm(self) -> list[Tensor]:
@@ -87,7 +91,8 @@ class Probes:
         return [rotate(self._qkv(9)[:, 1:]), vision]
 
     def _kv_write(self) -> list[Tensor]:
-        cache, kv_heads = self._backend.new_cache(self._shape, NUM_BLOCKS), self._shape.num_kv_heads
+        cache = self._backend.new_cache(self._shape, NUM_BLOCKS)
+        kv_heads = self._shape.num_kv_heads
         size = cache.block_size
         write = cache.writer(self._integers([2 * size - 1, 2 * size, size + 3, self._backend.padding_slot]))
         write(1, self._input(4, kv_heads, self._shape.head_dim), self._qkv(4)[:, -kv_heads:])
@@ -96,7 +101,8 @@ class Probes:
     def _vision_attention(self) -> list[Tensor]:
         if not self._shapes.vision_heads:
             return []
-        (heads, head_dim), lengths = self._shapes.vision_heads, [4, 150, 150, 37]
+        (heads, head_dim) = self._shapes.vision_heads
+        lengths = [4, 150, 150, 37]
         q, k, v = self._input(sum(lengths), 3, heads, head_dim).unbind(1)
         return [self._backend.segment_attention(q, k, v, lengths, head_dim**-0.5)]
 
@@ -114,17 +120,21 @@ class Probes:
 
     def _collectives(self) -> list[Tensor]:
         """The two that a decode step has, replayed on new inputs."""
-        backend, width = self._backend, self._shapes.width
+        backend = self._backend
+        width = self._shapes.width
         backend.new_cache(self._shape, 1)  # graphs take their memory from beside a cache
         linear = backend.summing_linear(self._own_part(self._random(width, self._num_ranks * 64), 1))
         xs = [self._own_part(self._random(3, self._num_ranks * 64), 1) for _ in range(3)]
-        x, total, joined = backend.place(xs[0]), self._input(3, width), self._input(3, self._num_ranks * 64)
+        x = backend.place(xs[0])
+        total = self._input(3, width)
+        joined = self._input(3, self._num_ranks * 64)
 
         def step() -> None:
             total.copy_(linear(x, True))
             joined.copy_(backend.group.join_columns(x))
 
-        replay, outputs = backend.capture(step, attends=False), []
+        replay = backend.capture(step, attends=False)
+        outputs = []
         for values in xs[1:]:
             x.copy_(backend.place(values))
             replay([])
@@ -133,7 +143,8 @@ class Probes:
         return outputs
 
     def _batch(self, starts: list[int], lengths: list[int], is_decode: bool) -> Batch:
-        size, table = self._backend.tuning.block_size, BLOCK_TABLE[: len(starts)]
+        size = self._backend.tuning.block_size
+        table = BLOCK_TABLE[: len(starts)]
         spans = [range(start, start + length) for start, length in zip(starts, lengths, strict=True)]
         slots = [
             blocks[index // size] * size + index % size if blocks[0] else self._backend.padding_slot
@@ -147,7 +158,8 @@ class Probes:
     def _prefill(self) -> list[Tensor]:
         """Two prompts, then a chunk of each that has a history; one chunk crosses into a second block."""
         cache = self._backend.new_cache(self._shape, NUM_BLOCKS)
-        outputs, first = [], [cache.block_size - 20, 3]
+        outputs = []
+        first = [cache.block_size - 20, 3]
         for starts, lengths in (([0, 0], first), (first, [50, 1])):
             attend = cache.begin(self._batch(starts, lengths, False), self._angles(sum(lengths)))
             outputs.append(attend(1, self._qkv(sum(lengths))))
@@ -155,12 +167,16 @@ class Probes:
 
     def _decode(self, width: int) -> list[Tensor]:
         """Two rows and a padding row, replayed at growing lengths, one of them across a block boundary."""
-        backend, shapes = self._backend, self._shapes
-        cache, lengths = backend.new_cache(self._shape, NUM_BLOCKS), [width] * 3
+        backend = self._backend
+        shapes = self._shapes
+        cache = backend.new_cache(self._shape, NUM_BLOCKS)
+        lengths = [width] * 3
         batch = self._batch([0, 0, 0], lengths, True)
         batch.slots.fill_(backend.padding_slot)
         batch.kv_lengths = [2 * cache.block_size] * 3
-        qkv, angles, x = self._qkv(3 * width), self._angles(3 * width), self._input(3 * width, shapes.width)
+        qkv = self._qkv(3 * width)
+        angles = self._angles(3 * width)
+        x = self._input(3 * width, shapes.width)
         norm = backend.rms_norm(self._random(shapes.width), 1e-6)
         results = [
             self._input(3 * width, self._shape.num_heads * self._shape.head_dim) for _ in range(NUM_LAYERS)

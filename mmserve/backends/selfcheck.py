@@ -79,7 +79,8 @@ def probe_in_children(
 ) -> Generator[Finding, None, None]:
     with ExitStack() as stack:
         meeting_place = os.path.join(stack.enter_context(tempfile.TemporaryDirectory()), "ranks")
-        log, children = stack.enter_context(tempfile.TemporaryFile()), []
+        log = stack.enter_context(tempfile.TemporaryFile())
+        children = []
         for rank in range(backend.group.size):
             children.append(child := Child(run_probes, log))
             stack.callback(child.kill)
@@ -102,7 +103,8 @@ def probe_in_children(
 
 def hear_all(children: list[Child], log: IO[bytes], seconds: float) -> tuple[bool, str]:
     """One answer from each, or the first failure, for which the others may be waiting."""
-    unheard, deadline = list(children), time.monotonic() + seconds
+    unheard = list(children)
+    deadline = time.monotonic() + seconds
     while unheard:
         ready = wait([child.connection for child in unheard], deadline - time.monotonic())
         if not ready:

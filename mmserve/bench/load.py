@@ -57,7 +57,8 @@ async def send(client: httpx.AsyncClient, body: Body) -> Timing:
 
 
 async def read_events(response: httpx.Response, timing: Timing) -> None:
-    finished, rest = False, b""
+    finished = False
+    rest = b""
     # Split as bytes: `aiter_lines` would also split at a U+2028 inside the JSON.
     async for chunk in response.aiter_bytes():
         *lines, rest = (rest + chunk).split(b"\n")
@@ -89,7 +90,8 @@ async def run_pass(
         async with slots:
             return await send(client, body)
 
-    requests, delay = [], 0.0
+    requests = []
+    delay = 0.0
     for body in bodies:
         requests.append(send_after(delay, body))
         delay += rng.expovariate(rate) if rate else 0.0

@@ -42,7 +42,8 @@ def summarise(passes: list[Figures]) -> Figures:
 
 
 def as_table(report: Figures) -> Table:
-    passes, ratio = report["passes"], report["first_pass_ratio"]
+    passes = report["passes"]
+    ratio = report["first_pass_ratio"]
     caption = None if ratio is None else f"first pass / later ones: {ratio:.3f}"
     table = Table("", *(f"pass {number}" for number in range(1, len(passes) + 1)), caption=caption)
 

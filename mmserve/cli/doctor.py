@@ -61,7 +61,8 @@ class Examination:
         """The figures, and the verdict."""
         since = time.perf_counter()
         await self.ask(sample_chat(has_vision=False), NUM_STEPS)
-        launches, runs = self.spans(HOST, "launch decode", since), self.spans(DECODE, "decode", since)
+        launches = self.spans(HOST, "launch decode", since)
+        runs = self.spans(DECODE, "decode", since)
         step = median(later.start - earlier.start for earlier, later in pairwise(launches))
         launch, run = (median(span.end - span.start for span in spans) for spans in (launches, runs))
         figures = {

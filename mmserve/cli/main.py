@@ -29,10 +29,12 @@ INTERRUPTED = 130
 
 
 def add_flags(parser: argparse.ArgumentParser, config_type: type, title: str) -> None:
-    group, hints = parser.add_argument_group(title), get_type_hints(config_type)
+    group = parser.add_argument_group(title)
+    hints = get_type_hints(config_type)
     for item in fields(config_type):
         kind, *_ = get_args(hints[item.name]) or [hints[item.name]]
-        flag, text = "--" + item.name.replace("_", "-"), item.metadata["help"]
+        flag = "--" + item.name.replace("_", "-")
+        text = item.metadata["help"]
         text += "" if item.default is None else " (default: %(default)s)"
         if kind is bool:
             group.add_argument(flag, action=argparse.BooleanOptionalAction, default=item.default, help=text)
@@ -56,7 +58,8 @@ def run_serve(args: argparse.Namespace) -> Coroutine[Any, Any, bool]:
     aliases.apply_aliases(args)
     if args.model is None:
         args.refuse("name a MODEL: a hub id or a folder")
-    config, scale = ServerConfig(**settings(args, ServerConfig)), ScaleConfig(**settings(args, ScaleConfig))
+    config = ServerConfig(**settings(args, ServerConfig))
+    scale = ScaleConfig(**settings(args, ScaleConfig))
     engine_config, count = lay_out(args.model, EngineConfig(**settings(args, EngineConfig)), scale)
     import_torch_npu()
 

@@ -39,7 +39,10 @@ class Asker:
 
     def __init__(self, chat: Chat, system: str, options: Mapping[str, Any], overrides: Mapping[str, Any]):
         self.reading = Reading()
-        self._chat, self._system, self._options, self._overrides = chat, system, options, overrides
+        self._chat = chat
+        self._system = system
+        self._options = options
+        self._overrides = overrides
 
     async def ask(self, image: Image, prompt: str, **options: Any) -> str:
         content = [{"type": "image", "image": image}, {"type": "text", "text": prompt}]

@@ -58,7 +58,8 @@ class Reader:
             with explaining_failures():
                 page = await asyncio.to_thread(image_page, 1, source, self.markup.resolution)
             return [ParsedPage(1, page.image, **asdict(await self.read(page)))]
-        ranges, slots = parse_page_ranges(pages), asyncio.Semaphore(PAGES_IN_FLIGHT)
+        ranges = parse_page_ranges(pages)
+        slots = asyncio.Semaphore(PAGES_IN_FLIGHT)
 
         async def parse_page(number: int) -> ParsedPage:
             async with slots:
@@ -82,7 +83,8 @@ class Reader:
 
     async def read(self, page: Page) -> Reading:
         asker = Asker(self.chat, self.markup.system, self.markup.options, self.options)
-        reading, (width, height) = asker.reading, page.image.size
+        reading = asker.reading
+        (width, height) = page.image.size
         spans = await asyncio.to_thread(sections, page.image)
         for top, bottom in spans:
             image = page.image.crop((0, top, width, bottom)) if len(spans) > 1 else page.image

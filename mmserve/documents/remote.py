@@ -87,7 +87,8 @@ def describe(response: httpx.Response) -> str:
 
 class RemoteModel:
     def __init__(self, client: httpx.AsyncClient, retries: int) -> None:
-        self._client, self._retries = client, retries
+        self._client = client
+        self._retries = retries
         self._slots = asyncio.Semaphore(MAX_REQUESTS)
 
     async def find(self, name: str | None) -> ListedModel:
@@ -136,7 +137,8 @@ class RemoteModel:
             else:
                 if response.status_code not in PASSING_STATUSES or attempt == self._retries:
                     break
-                reason, asked = f"HTTP {response.status_code}", response.headers.get("Retry-After", "")
+                reason = f"HTTP {response.status_code}"
+                asked = response.headers.get("Retry-After", "")
                 wait = max(wait, int(asked)) if asked.isdecimal() else wait
             logger.warning("%s; trying again in %.1f s", reason, wait := min(wait, MAX_WAIT_SECONDS))
             await asyncio.sleep(wait)

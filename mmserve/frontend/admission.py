@@ -14,7 +14,8 @@ class Admission:
 
     def __init__(self, num_threads: int, max_pixel_bytes: int) -> None:
         self._pool = ThreadPoolExecutor(num_threads, thread_name_prefix="mmserve-pool")
-        self._idle_threads, self._free_bytes = num_threads, max_pixel_bytes
+        self._idle_threads = num_threads
+        self._free_bytes = max_pixel_bytes
         self._queue: list[tuple[tuple[int, int], asyncio.Future[None]]] = []
         self._closed_because: Exception | None = None
 

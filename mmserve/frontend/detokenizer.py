@@ -15,12 +15,15 @@ class Detokenizer:
     """Decodes new tokens behind the last ones read, since a token's text can depend on its neighbour."""
 
     def __init__(self, tokenizer: Any, skip_special_tokens: bool, context: list[int]) -> None:
-        self._tokenizer, self._skip = tokenizer, skip_special_tokens
+        self._tokenizer = tokenizer
+        self._skip = skip_special_tokens
         self._window = list(context)
         self._num_read = len(context)
         self._read_text = self._decode(context)
         if self._read_text.endswith(INCOMPLETE):
-            self._window, self._num_read, self._read_text = [], 0, ""
+            self._window = []
+            self._num_read = 0
+            self._read_text = ""
 
     def _decode(self, tokens: list[int]) -> str:
         return str(self._tokenizer.decode(tokens, self._skip))
@@ -37,7 +40,8 @@ class Detokenizer:
         end = -1 if is_unfinished else None
         new_text = text[len(self._read_text) : end]
         del self._window[: self._num_read]
-        self._num_read, self._read_text = len(self._window), self._decode(self._window)[:end]
+        self._num_read = len(self._window)
+        self._read_text = self._decode(self._window)[:end]
         return new_text
 
 
@@ -45,17 +49,20 @@ class StopFinder:
     """Passes text on, holding back any end of it that could be the start of a stop string."""
 
     def __init__(self, stops: list[str], include_stop: bool) -> None:
-        self._stops, self._include_stop = stops, include_stop
+        self._stops = stops
+        self._include_stop = include_stop
         self._held = ""
         self.found = False
 
     def push(self, text: str, may_stop: bool) -> str:
-        num_old, text = len(self._held), self._held + text
+        num_old = len(self._held)
+        text = self._held + text
         starts = [
             (text.find(stop, max(0, num_old - len(stop) + 1)), stop) for stop in self._stops if may_stop
         ]
         if matches := [(start + len(stop), start) for start, stop in starts if start >= 0]:
-            self.found, self._held = True, ""
+            self.found = True
+            self._held = ""
             end, start = min(matches)
             return text[: end if self._include_stop else start]
         longest = max(map(len, self._stops))
@@ -67,7 +74,8 @@ class StopFinder:
         return text[:cut]
 
     def flush(self) -> str:
-        text, self._held = self._held, ""
+        text = self._held
+        self._held = ""
         return text
 
 
@@ -83,7 +91,9 @@ class ReplyWriter:
         loop_guard: bool = False,
     ) -> None:
         """`context` is the end of a prompt that the reply continues, so that a leading space is kept."""
-        self._tokenizer, self._options, self._num_prompt_tokens = tokenizer, options, num_prompt_tokens
+        self._tokenizer = tokenizer
+        self._options = options
+        self._num_prompt_tokens = num_prompt_tokens
         self._detokenizer = Detokenizer(tokenizer, bool(options.skip_special_tokens), context)
         stops = options.stop_strings
         self._stops = StopFinder(stops, options.include_stop_str_in_output) if stops else None
@@ -96,7 +106,8 @@ class ReplyWriter:
         tokens = [token for step in progress for token in step.tokens]
         reason = progress[-1].finish_reason
         if self._loops and (num_kept := self._loops.push(tokens)):
-            reason, tokens = "length", tokens[:num_kept]
+            reason = "length"
+            tokens = tokens[:num_kept]
         hides_last = reason == "stop" and not self._options.include_stop_str_in_output
         shown = tokens[:-1] if hides_last else tokens
         if self._stops is None:
@@ -104,7 +115,8 @@ class ReplyWriter:
         else:
             text, num_used = self._until_stop(self._stops, shown, is_last=reason is not None)
             if self._stops.found:
-                reason, tokens = "stop", tokens[:num_used]
+                reason = "stop"
+                tokens = tokens[:num_used]
         self._num_tokens += len(tokens)
         delta = Delta(text, tokens, finish_reason=reason)
         if self._options.logprobs:
@@ -118,7 +130,8 @@ class ReplyWriter:
 
     def _until_stop(self, stops: StopFinder, tokens: list[int], is_last: bool) -> tuple[str, int]:
         """Token by token, so that the count at a stop does not depend on how steps were grouped."""
-        text, count = "", 0
+        text = ""
+        count = 0
         for count, token in enumerate(tokens, 1):
             may_stop = self._num_tokens + count >= self._options.min_tokens
             text += stops.push(self._detokenizer.push([token]), may_stop)

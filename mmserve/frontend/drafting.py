@@ -14,7 +14,9 @@ CHARACTERS_PER_TOKEN = 8  # generous for any ordinary text
 class DrafterFactory:
     def __init__(self, tokenizer: Any, vocab_size: int, max_model_len: int) -> None:
         ids = {text: token for text, token in tokenizer.get_vocab().items() if token < vocab_size}
-        self._tokenizer, self._vocab_size, self._max_model_len = tokenizer, vocab_size, max_model_len
+        self._tokenizer = tokenizer
+        self._vocab_size = vocab_size
+        self._max_model_len = max_model_len
         self._vocabulary = Vocabulary(
             numbers=frozenset(token for text, token in ids.items() if text.isascii() and text.isdigit()),
             bare={

@@ -144,7 +144,8 @@ class Frontend:
         self, source: Source, options: Options, streamed: bool = True
     ) -> AsyncGenerator[Delta, None]:
         """The first delta is empty, and means that the request is valid. Closing the generator aborts it."""
-        request_id, outcome = next(self._request_ids), "aborted"
+        request_id = next(self._request_ids)
+        outcome = "aborted"
         inbox = Inbox(streamed or bool(options.stop_strings), time.perf_counter(), pixel_bytes=0)
         try:
             writer = await self._submit(request_id, source, options, inbox)
@@ -152,7 +153,9 @@ class Frontend:
             while outcome == "aborted":
                 await inbox.changed.wait()
                 inbox.changed.clear()
-                progress, inbox.progress, inbox.num_unread = inbox.progress, [], 0
+                progress = inbox.progress
+                inbox.progress = []
+                inbox.num_unread = 0
                 if error := progress[-1].error:
                     raise EngineError(error)
                 started = time.perf_counter()
@@ -193,7 +196,8 @@ class Frontend:
             self._worker.abort(request_id)
 
     def _receive(self, progress: list[Progress]) -> None:
-        now, metrics = time.perf_counter(), self.metrics
+        now = time.perf_counter()
+        metrics = self.metrics
         metrics.generation_tokens.inc(sum(len(step.tokens) for step in progress))
         for step in progress:
             if (inbox := self._inboxes.get(step.request_id)) is None:
@@ -202,7 +206,8 @@ class Frontend:
                 (metrics.token_gap if inbox.has_started else metrics.first_token).observe(
                     now - inbox.last_heard
                 )
-                inbox.has_started, inbox.last_heard = True, now
+                inbox.has_started = True
+                inbox.last_heard = now
             if inbox.pixel_bytes:
                 self._admission.release(inbox.pixel_bytes)
                 inbox.pixel_bytes = 0
@@ -224,10 +229,12 @@ class Frontend:
 
     def _stop(self, reason: str) -> None:
         if not self.stopped.is_set():
-            self._ready, self._not_ready_because = None, reason
+            self._ready = None
+            self._not_ready_because = reason
             self.stopped.set()
             self._admission.close(EngineError(reason))
-            inboxes, self._inboxes = self._inboxes, {}
+            inboxes = self._inboxes
+            self._inboxes = {}
             for request_id, inbox in inboxes.items():
                 inbox.progress.append(Progress(request_id, [], error=reason))
                 inbox.changed.set()

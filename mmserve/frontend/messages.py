@@ -71,7 +71,8 @@ def parse_messages(messages: Any, allow_paths: bool) -> Chat:
 def parse_message(message: Any, field: str, allow_paths: bool) -> Message:
     if not isinstance(message, Mapping):
         raise InvalidRequest(f"{field} must be an object with a role and content", field)
-    role, content = message.get("role"), message.get("content")
+    role = message.get("role")
+    content = message.get("content")
     if role in ("tool", "function") or message.get("tool_calls") or message.get("function_call"):
         raise InvalidRequest(f"{field}: tool calls are not supported; remove them", field)
     if not isinstance(role, str) or role not in ROLES:

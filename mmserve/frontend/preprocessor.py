@@ -21,7 +21,9 @@ CONTEXT_TOKENS = 4  # of a prompt that the reply continues: enough for any one c
 
 class Intake:
     def __init__(self, loaded: Loaded, config: EngineConfig) -> None:
-        self._model, self._max_model_len, self._config = loaded.model, loaded.limits.max_model_len, config
+        self._model = loaded.model
+        self._max_model_len = loaded.limits.max_model_len
+        self._config = config
         self._vocab_size = loaded.model.decoder.vocab_size
         self.tokenizer = loaded.model.tokenizer.backend_tokenizer
         self.prompts = PromptBuilder(loaded.model, self._max_model_len, config)

@@ -27,9 +27,11 @@ def grid_positions(
     num_tokens: int, indices: NDArray[np.int64], grids: list[tuple[int, int]]
 ) -> NDArray[np.int64]:
     """M-RoPE, [3, num_tokens]: an image spreads over the last two axes, and text goes on after its far edge."""
-    positions, done = np.tile(np.arange(num_tokens), (3, 1)), 0
+    positions = np.tile(np.arange(num_tokens), (3, 1))
+    done = 0
     for rows, columns in grids:
-        start, count = indices[done], rows * columns
+        start = indices[done]
+        count = rows * columns
         offsets = np.indices((1, rows, columns)).reshape(3, count)
         positions[:, start : start + count] = positions[0, start] + offsets
         positions[:, start + count :] += max(rows, columns) - count
@@ -39,8 +41,11 @@ def grid_positions(
 
 class PromptBuilder:
     def __init__(self, model: Model, max_model_len: int, config: EngineConfig) -> None:
-        self._tokenizer, self._tower, self._max_model_len = model.tokenizer, model.tower, max_model_len
-        self._vocab_size, self._config = model.decoder.vocab_size, config
+        self._tokenizer = model.tokenizer
+        self._tower = model.tower
+        self._max_model_len = max_model_len
+        self._vocab_size = model.decoder.vocab_size
+        self._config = config
         if self._tower:
             self._tower.max_tiles = config.max_tiles
 
@@ -84,7 +89,9 @@ class PromptBuilder:
                 f"the prompt has {len(followers)} places for {len(parts)} image(s); put each image in a user turn"
             )
         # A run of embeddings is tokenised as one placeholder and widened afterwards. 0 marks a typed one.
-        pieces, runs, prepared = [first], [0] * first.count(TYPED_PLACEHOLDER), []
+        pieces = [first]
+        runs = [0] * first.count(TYPED_PLACEHOLDER)
+        prepared = []
         for part, follower in zip(parts, followers, strict=True):
             prepared.append(self._prepare_image(part, options))
             for item in prepared[-1].layout:
@@ -101,7 +108,8 @@ class PromptBuilder:
         embeddings_at[tokens == self._tokenizer.backend_tokenizer.token_to_id(placeholder)] = runs
         repeats = np.maximum(embeddings_at, 1)
         prompt = self.from_tokens(tokens.repeat(repeats).tolist())
-        prompt.images, prompt.image_indices = prepared, embeddings_at.repeat(repeats).nonzero()[0]
+        prompt.images = prepared
+        prompt.image_indices = embeddings_at.repeat(repeats).nonzero()[0]
         if grids := [image.token_grid for image in prepared if image.token_grid]:
             prompt.positions = grid_positions(len(prompt.tokens), prompt.image_indices, grids)
         return prompt

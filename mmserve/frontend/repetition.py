@@ -14,7 +14,8 @@ ROW_ENDS = ("<nl>", "</tr>", "|\n", "\\\\")
 
 class LoopGuard:
     def __init__(self, decode: Callable[[list[int]], str], min_tokens: int) -> None:
-        self._decode, self._min_tokens = decode, min_tokens
+        self._decode = decode
+        self._min_tokens = min_tokens
         self._tokens: list[int] = []
 
     def push(self, tokens: list[int]) -> int | None:

@@ -48,7 +48,8 @@ class Decoder:
         check_supported(config)
         check_size(config, backend.group.size)
         self._shard = shard = Shard(config, backend.group)
-        self.cache_shape, self.mlp_width = shard.cache_shape, shard.mlp_width
+        self.cache_shape = shard.cache_shape
+        self.mlp_width = shard.mlp_width
         self.width: int = config.hidden_size
         self.vocab_size: int = config.vocab_size
         self.max_positions: int = config.max_position_embeddings
@@ -70,7 +71,8 @@ class Decoder:
 
     def __call__(self, x: Tensor, positions: Tensor, batch: Batch, cache: KVCache) -> Tensor:
         """x: [T, width] embeddings; positions: [3, T]. Returns [T, width], ready for `head`."""
-        shape, swiglu = self.cache_shape, self._backend.swiglu
+        shape = self.cache_shape
+        swiglu = self._backend.swiglu
         attend = cache.begin(batch, self._rope.angles(positions))
         qkv_size = (len(x), -1, shape.head_dim)
         x, residual = self._backend.group.sum(x), None  # rank 0's embeddings, images included, reach the rest
@@ -88,7 +90,9 @@ class Decoder:
         return tokens.new_zeros((len(tokens), self.width), dtype=self._backend.dtype)
 
     def _load_head(self, weight: Tensor) -> Layer:
-        group, count, vocab_size = self._backend.group, self._shard.num_logits, self.vocab_size
+        group = self._backend.group
+        count = self._shard.num_logits
+        vocab_size = self.vocab_size
         if group.size == 1:
             return self._backend.linear(weight)
         rows = weight[group.rank * count :][:count]
@@ -96,7 +100,10 @@ class Decoder:
         return lambda x: group.join_columns(linear(x))[:, :vocab_size]
 
     def _load_layer(self, config: Any, weights: Weights) -> DecoderLayer:
-        backend, shape, width, eps = self._backend, self.cache_shape, self.width, config.rms_norm_eps
+        backend = self._backend
+        shape = self.cache_shape
+        width = self.width
+        eps = config.rms_norm_eps
         out_bias, mlp_bias = (
             getattr(config, "use_bias" if config.model_type == "paddleocr_vl_text" else name, False)
             for name in ("attention_bias", "mlp_bias")
@@ -134,11 +141,9 @@ class Decoder:
             return backend.rms_norm(weights.take(f"self_attn.{name}_norm.weight", shape.head_dim)[order], eps)
 
         weights.skip("self_attn.rotary_emb.")  # old checkpoints store the frequencies
-        heads, kv_heads, mlp_width = (
-            config.num_attention_heads,
-            config.num_key_value_heads,
-            config.intermediate_size,
-        )
+        heads = config.num_attention_heads
+        kv_heads = config.num_key_value_heads
+        mlp_width = config.intermediate_size
         return DecoderLayer(
             attention_norm=backend.rms_norm(weights.take("input_layernorm.weight", width), eps),
             qkv=fuse(

@@ -107,14 +107,17 @@ def load_config(checkpoint: Checkpoint) -> Any:
 
 def load_decoder(checkpoint: Checkpoint, backend: Backend, load_format: str) -> tuple[Decoder, Weights]:
     """Also returns the weights that are left."""
-    family, config = find_family(checkpoint), load_config(checkpoint)
+    family = find_family(checkpoint)
+    config = load_config(checkpoint)
     weights = DummyWeights(checkpoint) if load_format == "dummy" else open_weights(checkpoint, family.renames)
-    body, head = weights.under(family.body_prefix), weights.under("lm_head.")
+    body = weights.under(family.body_prefix)
+    head = weights.under("lm_head.")
     return Decoder(config.get_text_config(), body, head, is_head_tied(checkpoint, config), backend), weights
 
 
 def load_model(checkpoint: Checkpoint, backend: Backend, load_format: str = "auto") -> Model:
-    family, config = find_family(checkpoint), load_config(checkpoint)
+    family = find_family(checkpoint)
+    config = load_config(checkpoint)
     tokenizer = checkpoint.load_tokenizer(config)
     if load_format == "dummy":
         logger.warning("the weights are made up (load_format is dummy), so replies mean nothing")

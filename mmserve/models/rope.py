@@ -23,7 +23,8 @@ def rope_frequencies(parameters: Mapping[str, Any], head_dim: int) -> Tensor:
     if kind == "linear":
         return frequencies / float(parameters["factor"])
     if kind == "llama3":
-        low, high = parameters["low_freq_factor"], parameters["high_freq_factor"]
+        low = parameters["low_freq_factor"]
+        high = parameters["high_freq_factor"]
         turns = frequencies * parameters["original_max_position_embeddings"] / (2 * math.pi)
         unscaled_share = ((turns - low) / (high - low)).clamp(0, 1)
         return torch.lerp(frequencies / parameters["factor"], frequencies, unscaled_share)

@@ -14,7 +14,8 @@ def head_size(config: Any) -> int:
 
 
 def possible_sizes(config: Any) -> list[int]:
-    heads, kv_heads = config.num_attention_heads, config.num_key_value_heads
+    heads = config.num_attention_heads
+    kv_heads = config.num_key_value_heads
     return [
         size
         for size in range(1, heads + 1)
@@ -46,8 +47,10 @@ class Shard:
 
     @property
     def cache_shape(self) -> CacheShape:
-        config, size = self.config, self.group.size
-        heads, kv_heads = config.num_attention_heads // size, max(1, config.num_key_value_heads // size)
+        config = self.config
+        size = self.group.size
+        heads = config.num_attention_heads // size
+        kv_heads = max(1, config.num_key_value_heads // size)
         return CacheShape(config.num_hidden_layers, heads, kv_heads, head_size(config))
 
     @property

@@ -11,7 +11,8 @@ class Outbox:
     """A reply's first and last tokens go at once; the rest may wait `patience` seconds."""
 
     def __init__(self, deliver: Callable[[list[Progress]], None], patience: float) -> None:
-        self._deliver, self._patience = deliver, patience
+        self._deliver = deliver
+        self._patience = patience
         self._waiting: dict[int, Progress] = {}
         self._urgent: list[Progress] = []
         self._due = 0.0
@@ -33,9 +34,12 @@ class Outbox:
         self._urgent.append(Progress(request_id, [], error=reason))
 
     def send(self, more_is_coming: bool) -> None:
-        ready, self._urgent, now = self._urgent, [], time.perf_counter()
+        ready = self._urgent
+        self._urgent = []
+        now = time.perf_counter()
         if now >= self._due or not more_is_coming:
             ready += self._waiting.values()
-            self._waiting, self._due = {}, now + self._patience
+            self._waiting = {}
+            self._due = now + self._patience
         if ready:
             self._deliver(ready)

@@ -59,9 +59,13 @@ class Pipeline:
         timeline: Timeline,
         deliver: Callable[[list[Progress]], None],
     ) -> None:
-        self._scheduler, self._runner, self._encoder = scheduler, runner, encoder
-        self._overlap, self._metrics = overlap, metrics
-        self._timeline, self._tuning = timeline, tuning
+        self._scheduler = scheduler
+        self._runner = runner
+        self._encoder = encoder
+        self._overlap = overlap
+        self._metrics = metrics
+        self._timeline = timeline
+        self._tuning = tuning
         self._jobs: dict[int, Job] = {}
         self._step: Step | None = None
         self._result: Result | None = None
@@ -123,7 +127,8 @@ class Pipeline:
             for request_id, result in self._encoder.collect():
                 if isinstance(result, Tensor):
                     job = self._jobs[request_id]
-                    job.embeddings, job.sequence.awaits_images = result, False
+                    job.embeddings = result
+                    job.sequence.awaits_images = False
                 else:
                     self._fail(
                         request_id, f"encoding failed ({type(result).__name__}); send fewer or smaller images"
@@ -156,7 +161,8 @@ class Pipeline:
             self._step = Step(selection, plan, started, self._runner.launch(plan))
 
     def _wait(self) -> Step | None:
-        step, self._step = self._step, None
+        step = self._step
+        self._step = None
         if step:
             waiting_since = time.perf_counter()
             step.done.synchronize()
@@ -170,7 +176,9 @@ class Pipeline:
         """Only what the next plan depends on; `_report` does the rest."""
         if step is None:
             return
-        plan, sampler, seconds = step.plan, self._runner.sampler, step.ended - step.started
+        plan = step.plan
+        sampler = self._runner.sampler
+        seconds = step.ended - step.started
         if not step.is_sound:
             self._fail_unsound(step)
         num_running = len(self._scheduler.running)
@@ -224,7 +232,8 @@ class Pipeline:
             self._outbox.fail(request_id, reason)
 
     def _report(self) -> None:
-        result, self._result = self._result, None
+        result = self._result
+        self._result = None
         if result:
             for entry, sequence, tokens in result.committed:
                 self._outbox.add(sequence, tokens, result.logprobs.get(entry), is_first=not result.is_decode)

@@ -43,7 +43,9 @@ class Runner:
     cache: KVCache
 
     def __init__(self, decoder: Decoder, backend: Backend, limits: Limits) -> None:
-        self._decoder, self._backend, self._limits = decoder, backend, limits
+        self._decoder = decoder
+        self._backend = backend
+        self._limits = limits
         self._buckets = backend.row_buckets(limits.max_rows)
         self.decode_shapes = [
             (rows, width) for rows in self._buckets for width in (1, *self.draft_widths(rows))
@@ -72,7 +74,8 @@ class Runner:
 
     def allocate_cache(self, num_blocks: int) -> None:
         """Also captures the decode graphs, which point into the cache: largest first, to share memory."""
-        self._programs, self._anticipated = {}, None
+        self._programs = {}
+        self._anticipated = None
         vars(self).pop("cache", None)  # two would not fit
         self.cache = self._backend.new_cache(self._decoder.cache_shape, num_blocks)
         self._programs = {shape: self._capture(*shape) for shape in sorted(self.decode_shapes, reverse=True)}
@@ -85,8 +88,10 @@ class Runner:
         return self._backend.uses_graphs
 
     def open_row(self, row: int, job: Job) -> None:
-        self._jobs[row], self._anticipated = job, None
-        self._block_tables[row], self._table_lengths[row] = SCRATCH_BLOCK, 0
+        self._jobs[row] = job
+        self._anticipated = None
+        self._block_tables[row] = SCRATCH_BLOCK
+        self._table_lengths[row] = 0
         self._position_offsets[row] = job.prompt.position_offset
         self.sampler.open_row(row, job)
 
@@ -103,7 +108,8 @@ class Runner:
         self._anticipated = None
         if eagerly:
             program = self._program(program.staging, program.batch, [], run_eagerly)
-        sampler, lengths = self.sampler, program.batch.kv_lengths
+        sampler = self.sampler
+        lengths = program.batch.kv_lengths
         extra_bans = sampler.stage_tokens(program.staging, plan)
         self._adjusts = not sampler.adjusting_rows.isdisjoint(plan.rows)
         program.staging.upload()
@@ -121,7 +127,8 @@ class Runner:
         for row, blocks in zip(plan.rows, plan.blocks, strict=True):
             if len(blocks) != self._table_lengths[row]:
                 self._block_tables[row, : len(blocks)] = blocks
-                self._table_lengths[row], self._anticipated = len(blocks), None
+                self._table_lengths[row] = len(blocks)
+                self._anticipated = None
 
     def _fields(self, num_rows: int, width: int, num_tokens: int, num_image_tokens: int = 0) -> Fields:
         return {
@@ -160,7 +167,8 @@ class Runner:
     def _stage_rows(self, live_rows: list[int], starts: list[int], width: int) -> Program:
         """All of a decode step but its tokens."""
         bucket = self._buckets[bisect_left(self._buckets, len(live_rows))]
-        program, padding = self._programs[bucket, width], bucket - len(live_rows)
+        program = self._programs[bucket, width]
+        padding = bucket - len(live_rows)
         rows = np.array(live_rows + [self._limits.max_rows] * padding)
         indices = np.array(starts + [0] * padding)[:, None] + np.arange(width)  # [B, W]
         self._stage_places(program.staging, rows, width, indices.ravel())
@@ -171,10 +179,12 @@ class Runner:
         return program
 
     def _stage_prefill(self, plan: Plan) -> Program:
-        rows, lengths = np.array(plan.rows), [len(chunk) for chunk in plan.tokens]
+        rows = np.array(plan.rows)
+        lengths = [len(chunk) for chunk in plan.tokens]
         spans = [(start, start + length) for start, length in zip(plan.starts, lengths, strict=True)]
         jobs = [self._jobs[row] for row in plan.rows]
-        image_places, embeddings = [np.zeros(0, np.int64)], []
+        image_places = [np.zeros(0, np.int64)]
+        embeddings = []
         for job, (start, end), place in zip(jobs, spans, accumulate(lengths, initial=0), strict=False):
             first, last = job.prompt.image_indices.searchsorted([start, end]).tolist()
             if job.embeddings is not None and first < last:
@@ -196,7 +206,8 @@ class Runner:
     def _capture(self, num_rows: int, width: int) -> Program:
         staging = Staging(self._arena, self._fields(num_rows, width, num_rows * width))
         # Capturing runs the step, so it is staged as all padding, at the greatest length.
-        rows, indices = np.full(num_rows, self._limits.max_rows), np.tile(np.arange(width), (num_rows, 1))
+        rows = np.full(num_rows, self._limits.max_rows)
+        indices = np.tile(np.arange(width), (num_rows, 1))
         self._arena.draft.zero_()
         self._stage_places(staging, rows, width, indices.ravel())
         self.sampler.stage_rows(staging, rows, indices)

@@ -49,7 +49,8 @@ def settings_row(options: Options, vocab_size: int) -> list[float]:
 class Sampler:
     def __init__(self, backend: Backend, vocab_size: int, max_rows: int, max_places: int) -> None:
         """A place is a position that gets a token: a row times its width. Row `max_rows` is for padding."""
-        self._backend, self._vocab_size = backend, vocab_size
+        self._backend = backend
+        self._vocab_size = vocab_size
         self._settings = np.tile(
             np.array(settings_row(Options(temperature=0), vocab_size), np.float32), (max_rows + 1, 1)
         )
@@ -62,7 +63,8 @@ class Sampler:
         def zeros(*shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
             return torch.zeros(shape, dtype=dtype, device=backend.device)
 
-        self._counts, self._bias = zeros(max_rows + 1, vocab_size), zeros(max_rows + 1, vocab_size)
+        self._counts = zeros(max_rows + 1, vocab_size)
+        self._bias = zeros(max_rows + 1, vocab_size)
         self._count_rows = self._counts.unbind()  # once: every call into torch gives up the GIL
         self._in_prompt = zeros(max_rows + 1, vocab_size, dtype=torch.bool)
         self._logits = zeros(max_places, vocab_size, dtype=backend.dtype)
@@ -77,7 +79,9 @@ class Sampler:
 
     def open_row(self, row: int, job: Job) -> None:
         """Counts left by an earlier request are harmless under neutral penalties; a bias is not."""
-        options, sequence, upload = job.options, job.sequence, self._backend.upload
+        options = job.options
+        sequence = job.sequence
+        upload = self._backend.upload
         self._settings[row] = settings_row(options, self._vocab_size)
         self._seeds[row] = secrets.randbits(64) if options.seed is None else options.seed % 2**64
         if options.logit_bias or row in self._biased_rows:
@@ -123,11 +127,13 @@ class Sampler:
 
     def stage_tokens(self, staging: Staging, plan: Plan) -> list[int]:
         """The rest, once after `stage_rows`. Returns the bans that do not fit."""
-        host, vocab_size = staging.host, self._vocab_size
+        host = staging.host
+        vocab_size = self._vocab_size
         host["uncounted"][: len(plan.uncounted)] = [row * vocab_size + token for row, token in plan.uncounted]
         if not plan.bans:
             return []
-        bans, room = [place * vocab_size + token for place, token in plan.bans], len(host["bans"])
+        bans = [place * vocab_size + token for place, token in plan.bans]
+        room = len(host["bans"])
         host["bans"][: len(bans)] = bans[:room]
         return bans[room:]
 
@@ -141,7 +147,9 @@ class Sampler:
         self.ban_and_pick(staging.device["bans"], staging)
 
     def _adjust(self, scores: Tensor, inputs: dict[str, Tensor]) -> None:
-        rows, uncounted, width = inputs["rows"], inputs["uncounted"], scores.shape[1]
+        rows = inputs["rows"]
+        uncounted = inputs["uncounted"]
+        width = scores.shape[1]
         repetition, presence, frequency = inputs["settings"][:3]  # each [B, 1, 1]
         self._counts.view(-1).index_add_(0, uncounted, self._counts.new_ones(len(uncounted)))
         counts = self._counts.index_select(0, rows)[:, None]  # [B, 1, vocabulary]
@@ -209,7 +217,8 @@ class Sampler:
         return tokens
 
     def read_logprobs(self, first_place: int, count: int, num_top: int) -> list[RawLogprobs]:
-        ids, values = 1, 1 + self._num_top
+        ids = 1
+        values = 1 + self._num_top
         num_top = min(num_top, self._num_top)
         return [
             (place[0], [int(token) for token in place[ids : ids + num_top]], place[values : values + num_top])

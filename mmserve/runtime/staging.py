@@ -40,8 +40,10 @@ class Staging:
             self.host[name] = arena.draft[span].view(dtype).view(shape).numpy()
             self.device[name] = arena.device[span].view(dtype).view(shape)
             start += padded_bytes(shape, dtype)
-        self._source, self._target = arena.pinned[:start], arena.device[:start]
-        self._draft_bytes, self._source_bytes = arena.draft[:start].numpy().data, self._source.numpy().data
+        self._source = arena.pinned[:start]
+        self._target = arena.device[:start]
+        self._draft_bytes = arena.draft[:start].numpy().data
+        self._source_bytes = self._source.numpy().data
 
     def upload(self) -> None:
         self._source_bytes[:] = self._draft_bytes

@@ -45,7 +45,8 @@ class Loaded:
 
 
 def shapes_of(model: Model) -> ModelShapes:
-    decoder, vit = model.decoder, model.tower.vit_shape if model.tower else None
+    decoder = model.decoder
+    vit = model.tower.vit_shape if model.tower else None
     vision_heads = (vit.num_heads, vit.width // vit.num_heads) if vit else None
     return ModelShapes(decoder.cache_shape, decoder.width, decoder.mlp_width, vision_heads)
 
@@ -58,7 +59,9 @@ def build_pipeline(
     metrics: Metrics,
     deliver: Callable[[list[Progress]], None],
 ) -> tuple[Pipeline, Loaded]:
-    tuning, checkpoint, is_shared = backend.tuning, Checkpoint(name), backend.group.size > 1
+    tuning = backend.tuning
+    checkpoint = Checkpoint(name)
+    is_shared = backend.group.size > 1
     if is_shared:
         check_split(checkpoint, config, backend)
         followers.start(checkpoint, config, backend)

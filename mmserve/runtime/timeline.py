@@ -10,7 +10,8 @@ from mmserve.telemetry.trace import HOST, VISION, Trace
 
 class Timeline:
     def __init__(self, backend: Backend, trace: Trace) -> None:
-        self._backend, self.trace = backend, trace
+        self._backend = backend
+        self.trace = trace
         self._running: list[tuple[str, str, Stamp, Stamp, int]] = []
 
     @contextmanager
@@ -18,14 +19,16 @@ class Timeline:
         if not self.trace.is_on:
             yield
             return
-        started, first = time.perf_counter(), self._stamp(lane)
+        started = time.perf_counter()
+        first = self._stamp(lane)
         yield
         self._running.append((lane, name, first, self._stamp(lane), size))
         self.trace.add(HOST, f"launch {name}", started, size=size)
         self.collect()
 
     def collect(self, wait: bool = False) -> None:
-        running, self._running = self._running, []
+        running = self._running
+        self._running = []
         for lane, name, first, last, size in running:
             if wait or last.query():
                 self.trace.add(lane, name, first.seconds(), last.seconds(), size)

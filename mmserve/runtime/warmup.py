@@ -65,7 +65,8 @@ def warm_up_decoder(runner: Runner, limits: Limits) -> None:
 
 def replay_error(runner: Runner, limits: Limits) -> float:
     """The most by which a log-probability differs between a replayed decode step and the same step run eagerly."""
-    prompt, blocks = [1, 2, 3][: limits.max_prefill_tokens], [SCRATCH_BLOCK + 1]
+    prompt = [1, 2, 3][: limits.max_prefill_tokens]
+    blocks = [SCRATCH_BLOCK + 1]
     job = Job(Sequence(0, prompt, 1), Prompt(prompt), EVERY_OPTION)
     runner.open_row(0, job)
     runner.launch(Plan(False, 1, [0], [0], [prompt], [blocks])).synchronize()

@@ -30,14 +30,19 @@ class Listener(Protocol):
 class Worker(threading.Thread):
     def __init__(self, model: str, config: EngineConfig, metrics: Metrics, listener: Listener) -> None:
         super().__init__(name="mmserve-device", daemon=True)
-        self._model, self._config, self._metrics, self._listener = model, config, metrics, listener
+        self._model = model
+        self._config = config
+        self._metrics = metrics
+        self._listener = listener
         self._mail: SimpleQueue[Job | int | None] = SimpleQueue()
         self._turn_started: float | None = None
         self._followers = Followers(listener.on_death)
 
     @property
     def is_stalled(self) -> bool:
-        now, started, alone_since = time.monotonic(), self._turn_started, self._followers.dismissed_at
+        now = time.monotonic()
+        started = self._turn_started
+        alone_since = self._followers.dismissed_at
         if alone_since is not None:
             return now - alone_since > UNWIND_SECONDS
         return started is not None and now - started > self._config.stall_seconds

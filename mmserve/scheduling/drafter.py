@@ -37,8 +37,10 @@ class Prediction:
     """The caller's guess at the reply, indexed. Building one takes time, so it is done in the pool."""
 
     def __init__(self, tokens: list[int], vocabulary: Vocabulary) -> None:
-        self._bare, self._line_breaks = vocabulary.bare, vocabulary.line_breaks
-        self._tokens, self._keys = tokens, [vocabulary.bare.get(token, token) for token in tokens]
+        self._bare = vocabulary.bare
+        self._line_breaks = vocabulary.line_breaks
+        self._tokens = tokens
+        self._keys = [vocabulary.bare.get(token, token) for token in tokens]
         self._ends: dict[tuple[int, ...], list[int]] = {}
         for order in SEARCH_ORDERS:
             for end in range(order, len(tokens) + 1):
@@ -90,7 +92,9 @@ Draft = list[Drafted]
 class Drafter:
     def __init__(self, vocabulary: Vocabulary, prediction: Prediction | None, start: int) -> None:
         """It learns from the sequence's tokens from index `start` on."""
-        self._vocabulary, self._prediction, self._num_read = vocabulary, prediction, start
+        self._vocabulary = vocabulary
+        self._prediction = prediction
+        self._num_read = start
         self._place = Place()
         self._recent: list[int] = []
         self._shapes: tuple[int, ...] = ()  # the recent tokens, with all numbers alike
@@ -125,7 +129,8 @@ class Drafter:
 
     def _guesses(self, contexts: list[int]) -> list[Guess]:
         """From the sequence's own text, then from the prediction; either may be absent."""
-        guesses, own = [], None
+        guesses = []
+        own = None
         for level, context in enumerate(contexts):
             if seen := self._followers.get(context):
                 own, streak = seen

@@ -8,7 +8,8 @@ class NgramBan:
     """A rolling hash stands for each context, so that a token costs the same at MinerU's size of 100."""
 
     def __init__(self, size: int) -> None:
-        self._context, self._oldest_weight = size - 1, pow(BASE, size - 1, MODULUS)
+        self._context = size - 1
+        self._oldest_weight = pow(BASE, size - 1, MODULUS)
         self._tokens: list[int] = []
         self._hashes = [0]  # of the context after each count of tokens
         # Tuples, because the garbage collector would have to visit a list for every token.

@@ -52,7 +52,10 @@ class Scheduler:
         self.running.remove(sequence)
         self._free_rows.append(sequence.row)
         self.blocks.release(sequence.blocks)
-        sequence.row, sequence.blocks, sequence.num_launched, sequence.is_decoding = None, [], 0, False
+        sequence.row = None
+        sequence.blocks = []
+        sequence.num_launched = 0
+        sequence.is_decoding = False
 
     def admit(self) -> list[Sequence]:
         """Give rows and blocks to waiting sequences, strictly by rank so that no long one starves."""
@@ -64,7 +67,8 @@ class Scheduler:
             if self.blocks.blocks_for(num_tokens) + len(self.running) > self.blocks.num_free:
                 break
             self.blocks.grow(sequence.blocks, num_tokens)
-            sequence.row, sequence.num_counted = self._free_rows.pop(), len(sequence.tokens)
+            sequence.row = self._free_rows.pop()
+            sequence.num_counted = len(sequence.tokens)
             insort(self.running, self.waiting.pop(0), key=BY_RANK)
             admitted.append(sequence)
         return admitted
@@ -162,7 +166,8 @@ class Scheduler:
             if not budget:
                 break
         del selection.sequences[len(plan.rows) :]
-        self._prefill_in_flight, self._encoded_last = True, False
+        self._prefill_in_flight = True
+        self._encoded_last = False
         return plan
 
     @staticmethod

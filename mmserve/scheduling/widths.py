@@ -30,7 +30,8 @@ class StepCost:
             seconds = min(seconds, 4 * self.seconds(width))  # a stall says nothing about width
         self._count += 1
         weight = max(1 / self._count, 1 - MEMORY)
-        extra_off, seconds_off = width - 1 - self._extra, seconds - self._seconds
+        extra_off = width - 1 - self._extra
+        seconds_off = seconds - self._seconds
         self._extra += weight * extra_off
         self._seconds += weight * seconds_off
         self._variance = (1 - weight) * (self._variance + weight * extra_off**2)
@@ -70,11 +71,9 @@ class WidthPolicy:
         """The width, and unless that is 1, a draft for each sequence that fits it."""
         if self.passes(len(sequences)):
             return 1, []
-        started, cost, widths = (
-            time.perf_counter(),
-            self._costs[len(sequences)],
-            self._widths_for(len(sequences)),
-        )
+        started = time.perf_counter()
+        cost = self._costs[len(sequences)]
+        widths = self._widths_for(len(sequences))
         if cost.needs_narrow_step:
             return 1, []
         drafts = [sequence.draft(widths[-1] - 1) for sequence in sequences]

@@ -27,7 +27,9 @@ Parse = Callable[[Json], wire.Call]
 
 class Api:
     def __init__(self, frontend: Frontend, model: str, config: ServerConfig) -> None:
-        self._frontend, self._model, self._config = frontend, model, config
+        self._frontend = frontend
+        self._model = model
+        self._config = config
         self._name = config.served_model_name or model
         self._created = int(time.time())
         self._media = MediaFetcher(config)

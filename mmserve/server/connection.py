@@ -25,7 +25,8 @@ async def while_connected(request: Request, work: Coroutine[Any, Any, T]) -> T:
             pass
         working.cancel()
 
-    working, watching = asyncio.create_task(work), asyncio.create_task(cancel_on_hang_up())
+    working = asyncio.create_task(work)
+    watching = asyncio.create_task(cancel_on_hang_up())
     try:
         return await working
     except asyncio.CancelledError:

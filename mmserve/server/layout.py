@@ -56,7 +56,8 @@ def named_devices(engine: EngineConfig, scale: ScaleConfig) -> list[int]:
 
 def divide(num_devices: int, ranks: int | None, replicas: int | None, survey: Survey) -> tuple[int, int]:
     """Fills in whichever of the two sizes the user left open."""
-    needs, usable = survey.needed_bytes, survey.usable_bytes
+    needs = survey.needed_bytes
+    usable = survey.usable_bytes
     if ranks:
         reason = "as asked"
     else:

@@ -51,7 +51,8 @@ class Door:
     """ASGI middleware. It gives each POST a `Ticket`, which lasts until the response has been sent."""
 
     def __init__(self, app: ASGIApp, config: ServerConfig) -> None:
-        self._app, self.config = app, config
+        self._app = app
+        self.config = config
         self._num_requests = self.num_bytes = 0
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -108,7 +109,8 @@ async def read_chunks(request: Request, config: ServerConfig) -> AsyncIterator[b
     """The body, within the limits on its size and on the time to send it."""
     ticket: Ticket = request.scope["ticket"]
     ticket.check_room(int(request.headers.get("content-length", 0)))
-    deadline, chunks = asyncio.get_running_loop().time() + config.upload_seconds, request.stream()
+    deadline = asyncio.get_running_loop().time() + config.upload_seconds
+    chunks = request.stream()
     while True:
         try:
             async with asyncio.timeout_at(deadline):
@@ -124,7 +126,8 @@ async def read_chunks(request: Request, config: ServerConfig) -> AsyncIterator[b
 
 async def read_json(request: Request, config: ServerConfig) -> dict[str, Any]:
     """The body's fields, without those that are null. The content type is not looked at."""
-    body, num_items = bytearray(), 0
+    body = bytearray()
+    num_items = 0
     async for chunk in read_chunks(request, config):
         body += chunk
         # Small values take tens of times their size once decoded, and hold up the event loop.

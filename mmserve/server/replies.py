@@ -106,7 +106,9 @@ class ReplyFormat(ABC):
 
 
 class ChatFormat(ReplyFormat):
-    id_prefix, whole_object, chunk_object = "chatcmpl", "chat.completion", "chat.completion.chunk"
+    id_prefix = "chatcmpl"
+    whole_object = "chat.completion"
+    chunk_object = "chat.completion.chunk"
 
     def opening_chunks(self) -> list[Json]:
         chunk = self.chunk(Delta("", []))
@@ -127,7 +129,9 @@ class ChatFormat(ReplyFormat):
 
 
 class CompletionFormat(ReplyFormat):
-    id_prefix, whole_object, chunk_object = "cmpl", "text_completion", "text_completion"
+    id_prefix = "cmpl"
+    whole_object = "text_completion"
+    chunk_object = "text_completion"
     _text_offset = 0
 
     def _text(self, piece: Reply | Delta) -> Json:

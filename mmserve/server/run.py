@@ -114,7 +114,8 @@ async def serve_app(app: ASGIApp, service: Service, config: ServerConfig) -> Non
 
     # Once it has drained, uvicorn raises the signal again, which would end the process before it tidies up.
     signal.signal(signal.SIGTERM, lambda *_: None)
-    engine, deadline = asyncio.create_task(run_engine()), asyncio.create_task(end_drain())
+    engine = asyncio.create_task(run_engine())
+    deadline = asyncio.create_task(end_drain())
     try:
         await server.serve([listener])
         if engine.done() and not engine.cancelled():

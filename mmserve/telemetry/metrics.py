@@ -23,11 +23,13 @@ class BusyClock:
         if busy and self._since is None:
             self._since = time.perf_counter()
         elif not busy and self._since is not None:
-            since, self._since = self._since, None
+            since = self._since
+            self._since = None
             self._total += time.perf_counter() - since
 
     def seconds(self) -> float:
-        total, since = self._total, self._since
+        total = self._total
+        since = self._since
         return total if since is None else total + time.perf_counter() - since
 
     def sample(self) -> None:

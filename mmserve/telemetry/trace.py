@@ -9,7 +9,10 @@ from contextlib import contextmanager
 from typing import NamedTuple
 
 MAX_SPANS = 200_000  # about 25 MB of JSON
-LOOP, HOST, DECODE, VISION = "event loop", "device thread", "decode stream", "ViT stream"
+LOOP = "event loop"
+HOST = "device thread"
+DECODE = "decode stream"
+VISION = "ViT stream"
 
 
 class Span(NamedTuple):

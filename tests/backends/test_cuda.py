@@ -19,7 +19,8 @@ from tests.support.oracle import Oracle
 
 
 class CudaCacheOnCpu(Backend):
-    tuning, ladders = cuda.CudaBackend.tuning, cuda.CudaBackend.ladders
+    tuning = cuda.CudaBackend.tuning
+    ladders = cuda.CudaBackend.ladders
 
     def new_cache(self, shape, num_blocks):
         return cuda.CudaCache(shape, num_blocks, self)

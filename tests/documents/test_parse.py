@@ -46,7 +46,8 @@ def visible(folder):
 
 def test_a_pdf_page_goes_at_144_dpi_with_its_text(parse, model):
     assert parse(SAMPLE_PDF) == 0
-    [asked], [page] = model.asked, read_pages(SAMPLE_PDF)
+    [asked] = model.asked
+    [page] = read_pages(SAMPLE_PDF)
     assert asked.image.size == (1190, 1684) and asked.image.tobytes() == page.image.tobytes()
     assert (asked.prompt, asked.body["skip_special_tokens"]) == ("Convert this page to docling.", False)
     assert asked.body["prediction"]["content"].startswith(
@@ -260,7 +261,8 @@ def test_mineru_2_5_asks_for_the_layout_and_then_for_crops(parse, model, tmp_pat
         "\nTable Recognition:": "<fcel>a<fcel>b<nl><fcel>1<ecel><nl>",
         "\nFormula Recognition:": ("\\[\nx^2\n\\]", "length"),
     }
-    model.root, model.script = "opendatalab/MinerU2.5-2509-1.2B", lambda asked: replies[asked.prompt]
+    model.root = "opendatalab/MinerU2.5-2509-1.2B"
+    model.script = lambda asked: replies[asked.prompt]
     assert parse(save_blank_pdf(tmp_path / "a.pdf", 720, 720)) == 3
     assert (out / "a.md").read_text().split("\n\n") == [
         "## Let $x$ be",
@@ -287,7 +289,8 @@ def test_mineru_2_0_gets_its_own_prompt_and_size(parse, model):
 
 
 def test_another_model_takes_a_prompt(parse, model, tmp_path, out, capsys):
-    model.root, model.script = "some/ocr", lambda asked: f"# {asked.prompt}"
+    model.root = "some/ocr"
+    model.script = lambda asked: f"# {asked.prompt}"
     assert parse(save_pages(tmp_path / "a.png", 1)) == 1
     assert "--prompt" in capsys.readouterr().err
     assert parse("a.png", "--prompt", "OCR:") == 0

@@ -18,7 +18,9 @@ groupings = st.lists(st.integers(1, 8), min_size=1)
 
 
 def stream(tokens, sizes, tokenizer=BYTES, context=(), reason="length", **options):
-    writer, deltas, start = ReplyWriter(tokenizer, Options(**options), 0, list(context)), [], 0
+    writer = ReplyWriter(tokenizer, Options(**options), 0, list(context))
+    deltas = []
+    start = 0
     while not (deltas and deltas[-1].finish_reason):
         end = start + sizes[len(deltas) % len(sizes)]
         deltas.append(
@@ -67,7 +69,8 @@ def test_any_tokens_even_invalid_utf8(tokens, sizes, skip):
 @given(texts, st.sampled_from(["x t", "档解", "oo", "😀\n", "g>", "e fo"]), texts, groupings, st.booleans())
 def test_stop_strings_across_tokens(before, stop, after, sizes, include):
     text = before + stop + after
-    tokens, end = BYTES.encode(text).ids, text.index(stop) + len(stop)
+    tokens = BYTES.encode(text).ids
+    end = text.index(stop) + len(stop)
     deltas = stream(tokens, sizes, stop=["never", stop], include_stop_str_in_output=include)
     assert joined(deltas) == text[: end if include else end - len(stop)]
     assert deltas[-1].finish_reason == "stop"
@@ -88,6 +91,7 @@ def test_the_ending_token_is_left_out(include, expected):
 
 def test_sentencepiece_keeps_spaces_between_tokens_and_after_a_prompt():
     tokenizer = Tokenizer(models.WordLevel({"▁one": 0, "▁two": 1, "s": 2}))
-    tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.Metaspace(), decoders.Metaspace()
+    tokenizer.pre_tokenizer = pre_tokenizers.Metaspace()
+    tokenizer.decoder = decoders.Metaspace()
     assert joined(stream([0, 1, 2, 0], [1], tokenizer)) == "one twos one"
     assert joined(stream([1, 0], [1], tokenizer, context=[0])) == " two one"

@@ -4,7 +4,8 @@ import pytest
 
 from mmserve.frontend.repetition import LoopGuard
 
-CELL, ROW_END = 1, 2
+CELL = 1
+ROW_END = 2
 
 
 def end_of(tokens, step=5, min_tokens=0):

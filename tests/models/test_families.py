@@ -52,7 +52,8 @@ class Bench:
     """A checkpoint's prompt builder and encoder, without the engine around them."""
 
     def __init__(self, folder):
-        self.folder, self.backend = folder, create_backend(EngineConfig(device="cpu"))
+        self.folder = folder
+        self.backend = create_backend(EngineConfig(device="cpu"))
         self.model = load_model(Checkpoint(str(folder)), self.backend)
 
     def prompt(self, messages):
@@ -132,7 +133,8 @@ async def test_bfloat16_and_float16_stay_close(benches, oracles, name):
 @pytest.mark.parametrize("name", MROPE_FAMILIES)
 def test_tokens_and_positions(benches, oracles, name):
     for chat in CONVERSATIONS[1:-1]:
-        prompt, inputs = benches[name].prompt(chat), oracles[name].inputs(chat)
+        prompt = benches[name].prompt(chat)
+        inputs = oracles[name].inputs(chat)
         positions, offset = oracles[name].model.model.get_rope_index(
             inputs["input_ids"], inputs["mm_token_type_ids"], image_grid_thw=inputs["image_grid_thw"]
         )
@@ -144,10 +146,13 @@ def test_tokens_and_positions(benches, oracles, name):
 def reference_patches(oracle, name, image):
     """transformers' pixels as uint8 patches, each (y, x, channel), in its own order."""
     if name == "mineru2_qwen":
-        pixels, mean, std = oracle.whole.pixels(image)[0], 0.5, 0.5
+        pixels = oracle.whole.pixels(image)[0]
+        mean = 0.5
+        std = 0.5
     else:
         pixels = oracle.inputs([user(image, "read")])["pixel_values"]
-        mean, std = np.array(oracle.images.image_mean), np.array(oracle.images.image_std)
+        mean = np.array(oracle.images.image_mean)
+        std = np.array(oracle.images.image_std)
     if name.startswith("qwen"):
         pixels = pixels.view(-1, 3, 2, 4, 4)[:, :, 0]
     patches = pixels.unfold(2, 4, 4).unfold(3, 4, 4).permute(0, 2, 3, 4, 5, 1).numpy()
@@ -167,7 +172,8 @@ def test_pixels(benches, oracles, name, width, height):
     ours = np.concatenate([tile.patches for tile in prepared.tiles])
     theirs = reference_patches(oracles[name], name, image)
     if name in ("qwen2_5_vl", "paddleocr_vl"):  # cut in another order, which the logits vouch for
-        ours, theirs = sorted(map(bytes, ours)), sorted(map(bytes, theirs))
+        ours = sorted(map(bytes, ours))
+        theirs = sorted(map(bytes, theirs))
     assert np.array_equal(ours, theirs)
 
 
@@ -206,7 +212,8 @@ async def test_preprocessing_overrides(benches, oracles, name, options, refused)
 
 @pytest.mark.parametrize("name", MROPE_FAMILIES)
 def test_crops_of_any_shape_share_one_batch(benches, name, monkeypatch):
-    bench, crops = benches[name], [noise_image(*size) for size in ((90, 10), (16, 16), (30, 70))]
+    bench = benches[name]
+    crops = [noise_image(*size) for size in ((90, 10), (16, 16), (30, 70))]
     alone = torch.cat([bench.embeddings(bench.prompt([user(crop)])) for crop in crops])
     monkeypatch.setattr(bench.model.tower, "encode", encode := Mock(wraps=bench.model.tower.encode))
     torch.testing.assert_close(bench.embeddings(bench.prompt([user(*crops)])), alone, atol=1e-4, rtol=0)
@@ -228,7 +235,8 @@ def test_memory_grows_linearly_with_patches(benches, name):
         )
 
     # 2,304 and 9,216 patches. At one byte for each pair of patches, a mask alone would take 85 MB.
-    small, large = peak_bytes(192), peak_bytes(384)
+    small = peak_bytes(192)
+    large = peak_bytes(384)
     assert small < large < min(4.2 * small, 9216**2)
 
 
@@ -244,7 +252,8 @@ async def test_mineru2_at_the_published_tile_size(tmp_path):
     table = {(1700, 2200): (17, 7371), (1654, 2339): (13, 7332), (800, 600): (7, 5157), (100, 100): (2, 1485)}
     for size, (num_tiles, num_tokens) in table.items():
         image = noise_image(*size)
-        prompt, expected = bench.prompt([user(image, "read")]), oracle.whole.features(image)
+        prompt = bench.prompt([user(image, "read")])
+        expected = oracle.whole.features(image)
         assert len(prompt.images[0].tiles) == num_tiles
         assert len(prompt.image_indices) == len(expected) == num_tokens
         torch.testing.assert_close(bench.embeddings(prompt), expected, atol=5e-4, rtol=0)
@@ -271,7 +280,8 @@ def test_mineru2_prompt(benches, parts):
 
 def test_mineru2_answers_the_request_written_for_vllm(benches, oracles):
     """A PNG labelled as a JPEG, a literal <image> beside it, no system turn, and no template in the files."""
-    image, oracle = noise_image(85, 110), oracles["mineru2_qwen"]
+    image = noise_image(85, 110)
+    oracle = oracles["mineru2_qwen"]
     body = {
         "model": "mineru",
         "messages": [wire_user(data_url(image).replace("png", "jpeg", 1), "<image>\nDocument Parsing:")],

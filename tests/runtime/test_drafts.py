@@ -97,7 +97,9 @@ def tokens_per_step(output, predicted):
     tokenizer = tiny_tokenizer(["<text>", "</text>"]).backend_tokenizer
     options = Options(prediction=PredictedContent("content", predicted))
     drafter = DrafterFactory(tokenizer, 999, 4096).create(Prompt([]), options)
-    tokens, done, steps = tokenizer.encode(output).ids, 0, 0
+    tokens = tokenizer.encode(output).ids
+    done = 0
+    steps = 0
     while done < len(tokens):
         draft = [guess.token for guess in drafter.draft(tokens[:done], 7)]
         done += 1 + max(

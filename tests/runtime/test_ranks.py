@@ -53,7 +53,8 @@ async def test_a_text_model_on_four_ranks(tmp_path, caplog):
 async def test_a_vision_model_on_two_ranks(tmp_path):
     """M-RoPE's positions, chunks that end inside an image and preemption all reach the follower."""
     folder = save_qwen2_vl(tmp_path)
-    oracle, settings = open_oracle(folder), {"max_model_len": 320, "kv_cache_tokens": 384}
+    oracle = open_oracle(folder)
+    settings = {"max_model_len": 320, "kv_cache_tokens": 384}
     async with Engine(
         folder, device="cpu", tensor_parallel_size=2, max_num_batched_tokens=7, **settings
     ) as engine:
@@ -65,7 +66,8 @@ async def test_a_vision_model_on_two_ranks(tmp_path):
 
 def test_a_follower_holds_its_part_of_each_matrix_and_no_embeddings(tmp_path):
     def matrix_weights(group):
-        backend, sizes = Backend(torch.device("cpu"), torch.float32, group), []
+        backend = Backend(torch.device("cpu"), torch.float32, group)
+        sizes = []
         backend.place = lambda weight: sizes.append(weight.numel() * (weight.ndim > 1)) or weight
         load_decoder(Checkpoint(str(tmp_path)), backend, "auto")
         return sum(sizes)

@@ -93,7 +93,8 @@ async def test_greedy_whatever_else_is_sent(engine, expected, options):
     ],
 )
 async def test_sampled_tokens_follow_the_filtered_distribution(engine, oracle, options, warpers):
-    chat, draws = [user("the dog")], 600
+    chat = [user("the dog")]
+    draws = 600
     scores = oracle.generate(chat, 1)[2] / options["temperature"]
     probabilities = transformers.LogitsProcessorList(warpers)(None, scores).softmax(-1)[0]
     replies = await asyncio.gather(
@@ -139,7 +140,8 @@ async def test_stop_token_ids(engine, expected):
 
 async def test_a_row_that_ran_past_its_end_leaves_no_trace(tiny_vlm, oracle, expected):
     """With no drafts, a step is launched before the one that ends the reply has been read."""
-    eos, stop = oracle.tokenizer.eos_token_id, expected[0][6]
+    eos = oracle.tokenizer.eos_token_id
+    stop = expected[0][6]
     async with Engine(tiny_vlm, device="cpu", overlap=True, drafts=False, max_num_seqs=1) as engine:
         ask = partial(engine.chat, CHAT, temperature=0, max_tokens=30)
         stopped, next_in_row, held_back = await asyncio.gather(

@@ -46,8 +46,11 @@ class Simulation:
     ):
         pool = BlockPool((MAX_TOKENS + LOOKAHEAD) // BLOCK + 1 + spare_blocks, BLOCK)
         self.scheduler = Scheduler(pool, rows, TimeShare(share, 1.0, chunk), WidthPolicy(lambda rows: [4, 8]))
-        self.overlap, self.seconds = overlap, seconds
-        self.cache, self.in_flight, self.plans = {}, None, []
+        self.overlap = overlap
+        self.seconds = seconds
+        self.cache = {}
+        self.in_flight = None
+        self.plans = []
 
     def device(self, plan):
         chosen = []
@@ -74,7 +77,8 @@ class Simulation:
             self.in_flight = selection, plan, self.device(plan)
         if not self.overlap:
             self.finish()
-        running, pool = self.scheduler.running, self.scheduler.blocks
+        running = self.scheduler.running
+        pool = self.scheduler.blocks
         held = [block for sequence in running for block in sequence.blocks]
         assert len(set(held)) == len(held) == pool.capacity - pool.num_free
         assert SCRATCH_BLOCK not in held
@@ -110,7 +114,8 @@ requests = st.fixed_dictionaries(
 )
 def test_everyone_gets_the_right_tokens_and_no_block_leaks(specs, spare_blocks, rows, chunk, overlap):
     simulation = Simulation(spare_blocks, rows, chunk, overlap)
-    scheduler, aborted = simulation.scheduler, set()
+    scheduler = simulation.scheduler
+    aborted = set()
     sequences = [
         Sequence(index, [index] * spec["prompt"], spec["output"], spec["priority"], drafter=spec["drafter"])
         for index, spec in enumerate(specs)
@@ -131,7 +136,8 @@ def test_everyone_gets_the_right_tokens_and_no_block_leaks(specs, spare_blocks, 
 
 
 def test_a_long_prompt_is_not_passed_over_by_a_stream_of_short_ones():
-    simulation, long = Simulation(spare_blocks=0), Sequence(5, [1] * 55, 5)
+    simulation = Simulation(spare_blocks=0)
+    long = Sequence(5, [1] * 55, 5)
     for index in range(200):
         simulation.scheduler.add(long if index == 5 else Sequence(index, [index], 4))
         simulation.turn()
@@ -165,11 +171,9 @@ def test_prefill_passes_shrink_to_their_time_budget():
 
 
 def mean_width(cost_per_place, chance):
-    policy, sequence, widths = (
-        WidthPolicy(lambda rows: [4, 8]),
-        Sequence(0, [0], 99, drafter=Guesser(0, chance)),
-        [],
-    )
+    policy = WidthPolicy(lambda rows: [4, 8])
+    sequence = Sequence(0, [0], 99, drafter=Guesser(0, chance))
+    widths = []
     for _ in range(600):
         widths.append(policy.propose([sequence])[0])
         policy.observe(1, widths[-1], 10 * (1 + cost_per_place * (widths[-1] - 1)))

@@ -59,7 +59,8 @@ def save_layout_model(folder):
     for name, weight in weights.items():
         if name.startswith("model.layers") and ("o_proj" in name or "down_proj" in name):
             weight.zero_()
-    embeddings, chain = weights["model.embed_tokens.weight"], tokenizer.encode(f"\n{LAYOUT}<|im_end|>")
+    embeddings = weights["model.embed_tokens.weight"]
+    chain = tokenizer.encode(f"\n{LAYOUT}<|im_end|>")
     weights["model.norm.weight"].fill_(1)
     weights["lm_head.weight"] = torch.zeros_like(embeddings)
     weights["lm_head.weight"][chain[1:]] = 10 * embeddings[chain[:-1]]

@@ -47,7 +47,8 @@ def fragile_server(model, *flags):
 
 def send(server, body):
     """Without reading the answer."""
-    route, data = b"chat/completions" if "messages" in body else b"completions", json.dumps(body).encode()
+    route = b"chat/completions" if "messages" in body else b"completions"
+    data = json.dumps(body).encode()
     connection = socket.create_connection(("127.0.0.1", server.port))
     connection.sendall(
         b"POST /v1/%s HTTP/1.1\r\nHost: test\r\nContent-Length: %d\r\n\r\n%s" % (route, len(data), data)

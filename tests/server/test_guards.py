@@ -65,11 +65,10 @@ def folder(tmp_path_factory):
 def hosts(folder):
     allowed, stranger = servers = [ThreadingHTTPServer(("127.0.0.1", 0), Pictures) for _ in range(2)]
     for server in servers:
-        server.paths, server.url = [], f"http://127.0.0.1:{server.server_port}"
-        server.stranger, server.file = (
-            f"http://127.0.0.1:{stranger.server_port}",
-            (folder / "open/a page.png").as_uri(),
-        )
+        server.paths = []
+        server.url = f"http://127.0.0.1:{server.server_port}"
+        server.stranger = f"http://127.0.0.1:{stranger.server_port}"
+        server.file = (folder / "open/a page.png").as_uri()
         threading.Thread(target=server.serve_forever, daemon=True).start()
     yield allowed, stranger
     for server in servers:

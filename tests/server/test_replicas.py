@@ -424,7 +424,8 @@ class TestOnACluster:
         import yaml
 
         env = {**env, "RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex(32)}
-        config, port = yaml.safe_load(EXAMPLE.read_text()), free_port()
+        config = yaml.safe_load(EXAMPLE.read_text())
+        port = free_port()
         config["http_options"].update(host="127.0.0.1", port=port)
         [application] = config["applications"]
         application["args"].update(model=str(text_model), replicas=1)

@@ -17,7 +17,8 @@ IMAGE = noise_image(40, 20)
 MESSAGES = [wire_user(data_url(IMAGE), "read")]
 GREEDY = {"model": "mineru", "temperature": 0, "max_tokens": 12}
 ENDLESS = {"extra_body": {"ignore_eos": True}}
-CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
+CHAT = "/v1/chat/completions"
+COMPLETIONS = "/v1/completions"
 
 
 @pytest.fixture

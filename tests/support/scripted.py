@@ -69,10 +69,13 @@ class ScriptedServer(ThreadingHTTPServer):
     def __init__(self):
         super().__init__(("127.0.0.1", 0), Handler)
         self.url = f"http://127.0.0.1:{self.server_port}/v1"
-        self.root, self.script, self.asked = "ibm-granite/granite-docling-258M", name_the_shade, []
+        self.root = "ibm-granite/granite-docling-258M"
+        self.script = name_the_shade
+        self.asked = []
 
     def take_shades(self):
-        asked, self.asked = self.asked, []
+        asked = self.asked
+        self.asked = []
         return sorted(each.shade for each in asked)
 
 

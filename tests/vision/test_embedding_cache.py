@@ -12,7 +12,8 @@ from tests.support.samples import noise_image, user
 @pytest.fixture
 def tiles_encoded(monkeypatch):
     """Returns how many tiles the tower has seen since the last call."""
-    seen, encode = [], Idefics3Tower.encode
+    seen = []
+    encode = Idefics3Tower.encode
     monkeypatch.setattr(
         Idefics3Tower,
         "encode",

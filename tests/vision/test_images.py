@@ -29,7 +29,8 @@ def test_base64_as_people_send_it():
 
 @pytest.mark.parametrize("kind", ["PNG", "TIFF"])
 def test_orientation_is_applied_once(kind):
-    upright, exif = noise_image(30, 20), Image.Exif()
+    upright = noise_image(30, 20)
+    exif = Image.Exif()
     exif[0x0112] = 6
     assert np.array_equal(read(image_bytes(upright.rotate(90, expand=True), kind, exif=exif)), upright)
 
@@ -94,6 +95,7 @@ def test_a_fax_page():
 
 
 def test_a_thumbnail_is_not_a_second_page():
-    page, thumbnail = noise_image(30, 20), noise_image(3, 2)
+    page = noise_image(30, 20)
+    thumbnail = noise_image(3, 2)
     thumbnail.encoderinfo = {"tiffinfo": {254: 1}}
     assert np.array_equal(read(image_bytes(page, "TIFF", save_all=True, append_images=[thumbnail])), page)

@@ -20,7 +20,8 @@ class EmbeddingCache:
     """Drops the least recently used."""
 
     def __init__(self, max_bytes: int) -> None:
-        self._max_bytes, self.num_bytes = max_bytes, 0
+        self._max_bytes = max_bytes
+        self.num_bytes = 0
         self._entries: OrderedDict[bytes, Tensor] = OrderedDict()
 
     def get(self, key: bytes) -> Tensor | None:

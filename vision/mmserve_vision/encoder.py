@@ -37,7 +37,9 @@ class Job:
 class Encoder:
     def __init__(self, tower: Tower, kernels: Kernels, limits: SliceLimits, cache_bytes: int = 0) -> None:
         self._cache = EmbeddingCache(cache_bytes)
-        self._tower, self._kernels, self._limits = tower, kernels, limits
+        self._tower = tower
+        self._kernels = kernels
+        self._limits = limits
         self._jobs: dict[int, Job] = {}
         self._batch: Resumable[None] | None = None
         self._slices: deque[Event] = deque()
@@ -154,7 +156,8 @@ class Encoder:
                 self._complete(request_id, job)
 
     def _complete(self, request_id: int, job: Job) -> None:
-        features, pieces = (job.features[key] for key in job.keys), []
+        features = (job.features[key] for key in job.keys)
+        pieces = []
         try:
             for image in job.images:
                 pieces += self._tower.assemble(image, [next(features) for _ in image.tiles])

@@ -84,7 +84,8 @@ class NativeTower(Tower):
 
     def _coordinates(self, grid: tuple[int, int]) -> NDArray[np.int32]:
         """The row and column of each of a tile's patches, [patches, 2]. A cell's patches are adjacent."""
-        rows, columns = grid[0] // self.merge, grid[1] // self.merge
+        rows = grid[0] // self.merge
+        columns = grid[1] // self.merge
         cells = np.stack(np.divmod(self.cell_order(rows, columns), columns), axis=1)
         within = np.stack(np.divmod(np.arange(self.merge**2), self.merge), axis=1)
         return np.reshape(cells[:, None] * self.merge + within, (-1, 2)).astype(np.int32)
@@ -93,7 +94,8 @@ class NativeTower(Tower):
         return [math.prod(grid) // self.merge**2 for grid in grids]
 
     def prepare(self, image: Image, overrides: Mapping[str, Any]) -> PreparedImage:
-        settings, cell = parse_settings(Settings, {}, overrides), self.cell_size
+        settings = parse_settings(Settings, {}, overrides)
+        cell = self.cell_size
         min_pixels = settings.min_pixels or settings.size.shortest_edge or self._min_pixels
         max_pixels = settings.max_pixels or settings.size.longest_edge or self._max_pixels
         if max(min_pixels, max_pixels) > (limit := max(self._max_pixels, MAX_REQUESTED_CELLS * cell**2)):

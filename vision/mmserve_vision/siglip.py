@@ -20,7 +20,8 @@ class Siglip:
         kernels: Kernels,
     ) -> None:
         self.side: int = vision.image_size // vision.patch_size  # of a tile, in patches
-        patch, embeddings = vision.patch_size, weights.under("embeddings.")
+        patch = vision.patch_size
+        embeddings = weights.under("embeddings.")
         self.embed = PatchEmbedding(
             kernels,
             embeddings.take("patch_embedding.weight", shape.width, 3, patch, patch),

@@ -80,7 +80,9 @@ class Vit:
     def __init__(self, kernels: Kernels, weights: Weights, shape: VitShape, names: LayerNames) -> None:
         """`weights` holds `0.*`, `1.*` and so on."""
         require("vision activation", shape.activation, *(["silu"] if len(names.up) > 1 else ACTIVATIONS))
-        self._kernels, self._shape, self._head_dim = kernels, shape, shape.width // shape.num_heads
+        self._kernels = kernels
+        self._shape = shape
+        self._head_dim = shape.width // shape.num_heads
         self._layers = [
             self._load_layer(weights.under(f"{index}."), names) for index in range(shape.num_layers)
         ]
@@ -95,8 +97,12 @@ class Vit:
 
         x: [patches, width], packed. coordinates: [patches, 2] float32 rows and columns, for RoPE.
         """
-        kernels, heads, scale = self._kernels, self._shape.num_heads, self._head_dim**-0.5
-        rotate, residual, qkv_size = None, None, (len(x), 3 * heads, -1)
+        kernels = self._kernels
+        heads = self._shape.num_heads
+        scale = self._head_dim**-0.5
+        rotate = None
+        residual = None
+        qkv_size = (len(x), 3 * heads, -1)
         if coordinates is not None:
             rotate = kernels.rotation((coordinates[:, :, None] * self._frequencies).flatten(1))
         for index, layer in enumerate(self._layers):
@@ -112,7 +118,9 @@ class Vit:
         return x if residual is None else x + residual
 
     def _load_layer(self, weights: Weights, names: LayerNames) -> VitLayer:
-        kernels, shape, width = self._kernels, self._shape, self._shape.width
+        kernels = self._kernels
+        shape = self._shape
+        width = self._shape.width
 
         def stack(parts: tuple[str, ...], outputs: int, bias: bool = True) -> list[Any]:
             linears = [weights.take_linear(part, outputs // len(parts), width, bias) for part in parts]

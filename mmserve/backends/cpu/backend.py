@@ -52,7 +52,9 @@ class CpuCache(KVCache):
         ]
 
     def begin(self, batch: Batch, angles: Tensor) -> Attend:
-        heads, kv_heads, head_dim = self.shape.num_heads, self.shape.num_kv_heads, self.shape.head_dim
+        heads = self.shape.num_heads
+        kv_heads = self.shape.num_kv_heads
+        head_dim = self.shape.head_dim
         # Channels come in rotary pairs (see `rotary_order`), so RoPE is one complex product over all of qkv.
         turns = torch.ones(len(angles), heads + 2 * kv_heads, head_dim // 2, dtype=torch.complex64)
         turns[:, : heads + kv_heads] = torch.complex(angles.cos(), angles.sin())[:, None]
@@ -72,8 +74,12 @@ class CpuCache(KVCache):
         return attend
 
     def _reader_in_place(self, batch: Batch) -> Callable[[int, Tensor], Tensor]:
-        heads, kv_heads, head_dim = self.shape.num_heads, self.shape.num_kv_heads, self.shape.head_dim
-        num_rows, width, block_size = len(batch.kv_lengths), batch.query_lengths[0], self.block_size
+        heads = self.shape.num_heads
+        kv_heads = self.shape.num_kv_heads
+        head_dim = self.shape.head_dim
+        num_rows = len(batch.kv_lengths)
+        width = batch.query_lengths[0]
+        block_size = self.block_size
         num_blocks = -(-max(batch.kv_lengths) // block_size)
         length = num_blocks * block_size
         # Shorter rows are padded with the scratch block, which stays in the processor's cache.
@@ -86,7 +92,8 @@ class CpuCache(KVCache):
         value_offsets = torch.arange(0, len(value_rows) + 1, length, dtype=torch.int32)
         mask = torch.where(torch.arange(length) <= batch.indices[:, None, None], 0.0, -math.inf)  # [T, 1, L]
         weights = torch.empty(num_rows * width, heads, num_blocks, head_dim)
-        weights_by_block, flat_weights = weights.permute(2, 0, 1, 3), weights.view(-1)
+        weights_by_block = weights.permute(2, 0, 1, 3)
+        flat_weights = weights.view(-1)
 
         def read(layer: int, q: Tensor) -> Tensor:
             weights_by_block.copy_(q)
@@ -98,7 +105,8 @@ class CpuCache(KVCache):
         return read
 
     def _gather(self, layer: int, table: Tensor) -> tuple[Tensor, Tensor]:
-        kv_heads, head_dim = self.shape.num_kv_heads, self.shape.head_dim
+        kv_heads = self.shape.num_kv_heads
+        head_dim = self.shape.head_dim
         k, v = (half[layer].index_select(0, table.flatten()) for half in (self.keys, self.values))
         k = k.view(*table.shape, kv_heads, head_dim, self.block_size).permute(0, 2, 1, 4, 3)
         v = v.view(*table.shape, kv_heads, self.block_size, head_dim).transpose(1, 2)

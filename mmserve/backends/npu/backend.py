@@ -56,7 +56,9 @@ def npu_is_present() -> bool:
 
 class NpuCache(KVCache):
     def __init__(self, shape: CacheShape, num_blocks: int, backend: "NpuBackend") -> None:
-        self.shape, self.block_size, self._backend = shape, backend.tuning.block_size, backend
+        self.shape = shape
+        self.block_size = backend.tuning.block_size
+        self._backend = backend
         size = (num_blocks, self.block_size, shape.num_kv_heads, shape.head_dim)
         # A tensor for each layer, so that no kernel sees an offset into tens of gigabytes.
         self.keys, self.values = (
@@ -92,7 +94,9 @@ class NpuCache(KVCache):
         ]
         if layout == "portable":
             return super()._reader(batch)
-        lengths, kv_lengths, table = batch.query_lengths, batch.kv_lengths, batch.block_table
+        lengths = batch.query_lengths
+        kv_lengths = batch.kv_lengths
+        table = batch.block_table
         if layout == "TND":
             attention = self._attention("TND", table, list(accumulate(lengths)), kv_lengths, is_causal=True)
             return lambda layer, q: attention(q, *self._pages[layer])[0].flatten(1)
@@ -206,7 +210,9 @@ class NpuBackend(Accelerator):
         return lambda x: plain(x) if self.rungs["GELU"] == "portable" else fused(x)
 
     def layer_norm(self, weight: Tensor, bias: Tensor, eps: float) -> Norm:
-        plain, gamma, beta = super().layer_norm(weight, bias, eps), self.place(weight), self.place(bias)
+        plain = super().layer_norm(weight, bias, eps)
+        gamma = self.place(weight)
+        beta = self.place(bias)
 
         def norm(x: Tensor, residual: Tensor | None = None) -> tuple[Tensor, Tensor]:
             if residual is None or self.rungs["LayerNorm"] == "portable":
@@ -217,7 +223,8 @@ class NpuBackend(Accelerator):
         return norm
 
     def rms_norm(self, weight: Tensor, eps: float) -> Norm:
-        plain, gamma = super().rms_norm(weight, eps), self.place(weight)
+        plain = super().rms_norm(weight, eps)
+        gamma = self.place(weight)
 
         def norm(x: Tensor, residual: Tensor | None = None) -> tuple[Tensor, Tensor]:
             if self.rungs["RMSNorm"] == "portable":
@@ -239,7 +246,8 @@ class NpuBackend(Accelerator):
         if self.rungs["rotary"] == "portable":
             return super().rotation(angles)
         both_halves = angles.repeat(1, 2)[None, :, None]  # [1, T, 1, D]
-        cos, sin = both_halves.cos().to(self.dtype), both_halves.sin().to(self.dtype)
+        cos = both_halves.cos().to(self.dtype)
+        sin = both_halves.sin().to(self.dtype)
         return lambda x: torch.ops.npu.npu_rotary_mul(x.unsqueeze(0), cos, sin).squeeze(0)
 
     def segment_attention(self, q: Tensor, k: Tensor, v: Tensor, lengths: list[int], scale: float) -> Tensor:

@@ -46,7 +46,8 @@ def appearing_whole(folder: Path, name: str) -> Iterator[BinaryIO]:
 
 def draw_page(folder: Path, job: Job, number: int, reading: Reading, as_html: bool) -> str:
     """Saves the page's figures and names them in their blocks. Returns its HTML, if that is wanted."""
-    figures, image = [block for block in reading.blocks if block.type == "figure"], None
+    figures = [block for block in reading.blocks if block.type == "figure"]
+    image = None
     if figures or as_html:
         try:
             image = job.document.render(number).image
@@ -62,7 +63,8 @@ def draw_page(folder: Path, job: Job, number: int, reading: Reading, as_html: bo
 
 async def write_outputs(store: Store, job: Job, kinds: set[str]) -> list[int]:
     """Returns the numbers of the pages that are not whole."""
-    folder, before = store.folder, store.written(job.name)
+    folder = store.folder
+    before = store.written(job.name)
     present = {name for name in before.files if (folder / name).exists()}
     # A kind that an earlier run wrote is kept up to date, so that the files never disagree.
     names = {
@@ -71,7 +73,8 @@ async def write_outputs(store: Store, job: Job, kinds: set[str]) -> list[int]:
     if (before.key, before.numbers) == (job.key, job.numbers) and present >= {*names.values(), *before.files}:
         return []
     store.set_written(job.name, Written(files=before.files))  # in case we are killed among the files
-    made, flagged = list(names.values()), []
+    made = list(names.values())
+    flagged = []
     with ExitStack() as stack:
         files = {kind: stack.enter_context(appearing_whole(folder, name)) for kind, name in names.items()}
 

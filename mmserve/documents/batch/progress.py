@@ -19,7 +19,8 @@ class Tally:
         self._bar = Progress(
             BarColumn(), MofNCompleteColumn(), "{task.description}", console=self._console, transient=True
         )
-        self._started, self._num_to_read = time.monotonic(), 0
+        self._started = time.monotonic()
+        self._num_to_read = 0
         self.num_read = self.num_reused = self.num_written = 0
         self.troubles: list[str] = []
 
@@ -27,7 +28,8 @@ class Tally:
         self._console.print(printable(text))
 
     def start(self, num_pages: int) -> None:
-        self._started, self._num_to_read = time.monotonic(), num_pages
+        self._started = time.monotonic()
+        self._num_to_read = num_pages
         self._task = self._bar.add_task("pages", total=num_pages)
         if self._console.is_terminal:
             self._bar.start()

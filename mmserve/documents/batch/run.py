@@ -30,8 +30,11 @@ def file_digest(path: Path) -> str:
 class Batch:
     def __init__(self, inputs: list[Path], folder: Path, config: ParseConfig) -> None:
         """Checks what it can before a model is fetched, so that a slip of the keyboard costs no waiting."""
-        self._ranges, self._options = parse_page_ranges(config.pages), config.options
-        self._paths, self._folder, self._config = find_documents(inputs), folder, config
+        self._ranges = parse_page_ranges(config.pages)
+        self._options = config.options
+        self._paths = find_documents(inputs)
+        self._folder = folder
+        self._config = config
         self._kinds = {"markdown", *(kind for kind in ("json", "raw", "html") if getattr(config, kind))}
         self._tally = Tally()
 
@@ -48,7 +51,8 @@ class Batch:
 
     async def run(self, model: Model) -> bool:
         """True if every page of every document came out whole."""
-        config, is_finished = self._config, False
+        config = self._config
+        is_finished = False
         markup = choose_markup(config.markup, config.prompt, model.names, model.model_type)
         self._markup = MARKUPS[markup]
         settings = json.dumps([model.identity, markup, config.prompt, self._options], sort_keys=True)
@@ -73,7 +77,8 @@ class Batch:
     async def _plan(self, path: Path, settings: str) -> Job | None:
         try:
             document = await asyncio.to_thread(Document, path, self._markup.resolution, self._config.password)
-            numbers, digest = document.select(self._ranges), await asyncio.to_thread(file_digest, path)
+            numbers = document.select(self._ranges)
+            digest = await asyncio.to_thread(file_digest, path)
         except (DocumentError, OSError) as error:
             self._tally.skip(path, error)
             return None

@@ -54,7 +54,8 @@ def read_doctags(text: str, box: Box | None = None) -> Iterator[Block]:
 
 def read_element(tag: str, body: str, box: Box | None) -> Iterator[Block]:
     if location := LOCATION.match(body):
-        box, body = make_box(location.groups(), GRID), body[location.end() :]
+        box = make_box(location.groups(), GRID)
+        body = body[location.end() :]
     kind = "heading" if tag.startswith("section_header") else TYPES.get(tag, "text")
     if tag == "inline":
         runs = [f"${run.text}$" if run.type == "formula" else run.text for run in read_doctags(body)]

@@ -39,7 +39,8 @@ def make_helper() -> Any:
 
 def lies_in(inner: Any, outer: Any) -> bool:
     left, top, right, bottom = outer.bbox
-    x, y = (inner.bbox[0] + inner.bbox[2]) / 2, (inner.bbox[1] + inner.bbox[3]) / 2
+    x = (inner.bbox[0] + inner.bbox[2]) / 2
+    y = (inner.bbox[1] + inner.bbox[3]) / 2
     return inner is not outer and bool(left <= x <= right and top <= y <= bottom)
 
 

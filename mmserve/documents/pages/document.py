@@ -90,7 +90,9 @@ class Document:
     """Opens its file anew for each page: PDFium keeps all that it has read until the file is closed."""
 
     def __init__(self, path: Path, resolution: Resolution, password: str | None = None) -> None:
-        self.path, self._resolution, self._password = path, resolution, password
+        self.path = path
+        self._resolution = resolution
+        self._password = password
         with explaining_failures():
             self._stamp = self._read_stamp()
             with path.open("rb") as file:

@@ -62,7 +62,8 @@ def block_markdown(block: Block) -> str:
 
 
 def page_markdown(number: int, reading: Reading) -> str:
-    pieces, previous = [], None
+    pieces = []
+    previous = None
     for block in reading.blocks:
         if text := block_markdown(block):
             pieces += ["\n" if previous == block.type == "list_item" else "\n\n", text]

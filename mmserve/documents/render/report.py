@@ -64,7 +64,8 @@ def crop_figure(image: Image, block: Block) -> Image | None:
 def image_html(image: Image | None) -> str:
     if image is None:
         return ""
-    image, file = image.copy(), io.BytesIO()
+    image = image.copy()
+    file = io.BytesIO()
     image.thumbnail(PREVIEW_SIZE)
     image.save(file, "JPEG", quality=80)
     return f'<img alt="" src="data:image/jpeg;base64,{pybase64.b64encode_as_string(file.getvalue())}">'

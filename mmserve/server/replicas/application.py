@@ -50,7 +50,8 @@ def build(args: dict[str, Any]) -> Any:
         if name in args.get("server", {}):
             raise LoadError(f"server.{name} cannot be in args: {remedy}")
     try:
-        engine_config, config = EngineConfig(**args.get("engine", {})), ServerConfig(**args.get("server", {}))
+        engine_config = EngineConfig(**args.get("engine", {}))
+        config = ServerConfig(**args.get("server", {}))
     except TypeError as error:
         raise LoadError(f"{error}; `mmserve serve --help` lists the settings") from None
     placement = place(engine_config, count, machines())

@@ -119,7 +119,8 @@ def confine_replica_port() -> None:
     import ray
     from ray.serve._private import replica
 
-    host, add_port = ray.util.get_node_ip_address(), vars(replica)["add_port_to_grpc_server"]
+    host = ray.util.get_node_ip_address()
+    add_port = vars(replica)["add_port_to_grpc_server"]
     address = f"[{host}]:0" if ":" in host else f"{host}:0"
     patch.object(replica, "add_port_to_grpc_server", lambda server, _: add_port(server, address)).start()
 

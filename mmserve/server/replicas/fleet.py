@@ -53,7 +53,8 @@ class Fleet:
 
     async def watch(self, handle: DeploymentHandle[Any]) -> None:
         """Calls are taken from now on, whenever a replica runs."""
-        self._handle, self._not_ready_because = handle, None
+        self._handle = handle
+        self._not_ready_because = None
         while True:
             await asyncio.sleep(POLL_SECONDS)
             before = self.num_running

@@ -30,8 +30,12 @@ class Launch:
     def __init__(
         self, model: str, engine_config: EngineConfig, config: ServerConfig, count: int, address: str | None
     ) -> None:
-        self.fleet, self.stopped = Fleet(), asyncio.Event()
-        self._model, self._config, self._count, self._address = model, config, count, address
+        self.fleet = Fleet()
+        self.stopped = asyncio.Event()
+        self._model = model
+        self._config = config
+        self._count = count
+        self._address = address
         self._engine_config = engine_config
         self._name = f"mmserve-{uuid.uuid4().hex[:8]}"
         self._undo = ExitStack()

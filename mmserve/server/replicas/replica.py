@@ -68,7 +68,8 @@ def join_messages(messages: list[Message]) -> Piece:
 
 def log_to_the_command(level: int) -> None:
     """Ray forwards the process's real standard error; Serve may have pointed `sys.stderr` at its own file."""
-    handler, ours = logging.StreamHandler(sys.__stderr__), logging.getLogger("mmserve")
+    handler = logging.StreamHandler(sys.__stderr__)
+    ours = logging.getLogger("mmserve")
     handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s", "%H:%M:%S"))
     ours.addHandler(handler)
     ours.setLevel(level)
@@ -91,7 +92,8 @@ class Replica:
         log_level: int,
     ) -> None:
         log_to_the_command(log_level)
-        self._has_owner, self._num_calls = has_owner, 0
+        self._has_owner = has_owner
+        self._num_calls = 0
         confine_replica_port()
         self._exiting: asyncio.Task[None] | None = None
         rank = serve.get_replica_context().rank

@@ -9,7 +9,8 @@ async def assert_close(engine, oracle, messages, count=8, dtype="float16", adjus
     """`adjust(logits, output)` applies the request's penalties to the oracle's logits."""
     options = {"temperature": 0, "ignore_eos": True, "logprobs": True, "top_logprobs": 20} | options
     reply = await engine.chat(messages, max_tokens=count, **options)
-    tokens, tolerance = reply.token_ids, TOLERANCE[dtype] * slack
+    tokens = reply.token_ids
+    tolerance = TOLERANCE[dtype] * slack
     prompt, _, logits = oracle.generate(messages, count, lambda _, __, output: tokens[len(output)])
     assert reply.usage.prompt_tokens == len(prompt)
     for index, (step, row) in enumerate(zip(reply.logprobs, logits, strict=True)):

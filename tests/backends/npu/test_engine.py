@@ -74,7 +74,8 @@ async def test_document_models(npu_engine, tmp_path, name):
 
 
 async def test_drafts_are_checked_in_wider_graphs(npu_engine, npu_vlm, npu_oracle, card):
-    chat, options = CONVERSATIONS[1], {"logit_bias": {70: 100.0}, "frequency_penalty": 0.1}
+    chat = CONVERSATIONS[1]
+    options = {"logit_bias": {70: 100.0}, "frequency_penalty": 0.1}
 
     def adjust(logits, output):
         return logits.index_fill(0, torch.tensor(70), 100)

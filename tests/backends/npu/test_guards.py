@@ -23,7 +23,8 @@ def attention(head_dim=64, dtype=torch.float16, block_size=128, **changes):
         "actual_seq_lengths": [1, 2],
         "actual_seq_lengths_kv": [3, 5],
     } | changes
-    query, keys = ones(2, 2, head_dim, dtype=dtype), ones(2, block_size, head_dim, dtype=dtype)
+    query = ones(2, 2, head_dim, dtype=dtype)
+    keys = ones(2, block_size, head_dim, dtype=dtype)
     return lambda: getattr(torch.ops.npu, ATTENTION)(query, keys, values, **arguments)[0]
 
 
@@ -76,7 +77,8 @@ def test_a_mask_the_wrong_way_up():
     ("slots", "mode", "message"), [([0, 1], {}, "cache mode"), ([1, 1], {"cache_mode": "Norm"}, "unique")]
 )
 def test_kv_write_limits(slots, mode, message):
-    new, cache = ones(2, 1, 64), ones(1, 128, 1, 64)
+    new = ones(2, 1, 64)
+    cache = ones(1, 128, 1, 64)
     with pytest.raises(RuntimeError, match=message):
         torch.ops.npu.npu_scatter_pa_kv_cache(
             new, new, cache, cache, torch.tensor(slots).int().to("npu"), **mode
@@ -89,7 +91,8 @@ def test_a_host_tensor_in_an_operator():
 
 
 def test_host_values_freeze_at_capture_and_tensors_do_not():
-    x, factors = ones(1), [2]
+    x = ones(1)
+    factors = [2]
     graph, out = capture(lambda: x * factors[0])
     assert out.cpu().isnan()
     factors[0] = 10
@@ -139,7 +142,8 @@ def test_a_second_replay_in_flight():
 def test_a_side_stream_result_needs_its_event_and_record_stream():
     main = torch.npu.current_stream()
     with torch.npu.stream(torch.npu.Stream()):
-        result, event = ones(1), recorded()
+        result = ones(1)
+        event = recorded()
     with pytest.raises(RuntimeError, match="without waiting for its event"):
         result + 1
     main.wait_event(event)
@@ -186,7 +190,8 @@ SLOW = {
 
 @pytest.mark.parametrize("name", SLOW)
 def test_slow_operators_fail_only_on_a_hot_path(card, name):
-    x, index = ones(2, dtype=torch.float32), ones(2, dtype=torch.int64)
+    x = ones(2, dtype=torch.float32)
+    index = ones(2, dtype=torch.int64)
     SLOW[name](x, index)
     card.is_hot = True
     with pytest.raises(RuntimeError, match="slow on a hot path"):

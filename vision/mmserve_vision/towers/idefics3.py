@@ -53,9 +53,12 @@ class Idefics3Tower(Tower):
         vision = config.vision_config
         self._defaults = preprocessor
         self._resample = Resampling(preprocessor.get("resample", Resampling.LANCZOS))
-        self._tile_size, self._patch_size = vision.image_size, vision.patch_size
-        self._side, self._shuffle = vision.image_size // vision.patch_size, config.scale_factor
-        shape, siglip = VitShape.of(vision), weights.under("model.vision_model.")
+        self._tile_size = vision.image_size
+        self._patch_size = vision.patch_size
+        self._side = vision.image_size // vision.patch_size
+        self._shuffle = config.scale_factor
+        shape = VitShape.of(vision)
+        siglip = weights.under("model.vision_model.")
         self.vit_shape = shape
         self._siglip = Siglip(vision, shape, preprocessor, siglip, kernels)
         self._norm = load_norm(kernels, siglip, "post_layernorm", shape)
@@ -66,7 +69,8 @@ class Idefics3Tower(Tower):
 
     def prepare(self, image: Image, overrides: Mapping[str, Any]) -> PreparedImage:
         settings = parse_settings(Settings, self._defaults, overrides)
-        size, tokens = self._tile_size, (self._side // self._shuffle) ** 2
+        size = self._tile_size
+        tokens = (self._side // self._shuffle) ** 2
         # The reference resamples at every one of these steps; merging them would change the pixels.
         if settings.do_resize:
             image = image.resize(scale_long_side(*image.size, settings.size.longest_edge), self._resample)

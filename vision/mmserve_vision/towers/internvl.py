@@ -72,15 +72,19 @@ class InternVlTower(Tower):
         require("norm_type", vision.norm_type, "layer_norm")
         require("use_qk_norm", vision.use_qk_norm, False)
         require("use_mean_pooling", vision.use_mean_pooling, True)
-        self._tile_size, self._patch_size = vision.image_size[0], vision.patch_size[0]
+        self._tile_size = vision.image_size[0]
+        self._patch_size = vision.patch_size[0]
         square = {"height": self._tile_size, "width": self._tile_size}
         require("the preprocessor's size", preprocessor["size"], square)
         # The reference's processor turns tiling on, whatever the preprocessor's file says.
         self._defaults = {**preprocessor, "crop_to_patches": True}
         self._resample = Resampling(preprocessor.get("resample", Resampling.BICUBIC))
-        self._side, self._shuffle = self._tile_size // self._patch_size, round(1 / config.downsample_ratio)
+        self._side = self._tile_size // self._patch_size
+        self._shuffle = round(1 / config.downsample_ratio)
         shape = VitShape.of(vision, has_qkv_bias=vision.attention_bias)
-        width, patch, embeddings = shape.width, self._patch_size, weights.under("vision_tower.embeddings.")
+        width = shape.width
+        patch = self._patch_size
+        embeddings = weights.under("vision_tower.embeddings.")
         self._embed = PatchEmbedding(
             kernels,
             embeddings.take("patch_embeddings.projection.weight", width, 3, patch, patch),
@@ -92,12 +96,14 @@ class InternVlTower(Tower):
         self.vit_shape = shape
         self._vit = Vit(kernels, weights.under("vision_tower.encoder.layer."), shape, NAMES)
         projector = weights.under("multi_modal_projector.")
-        merged, outputs = width * self._shuffle**2, config.text_config.hidden_size
+        merged = width * self._shuffle**2
+        outputs = config.text_config.hidden_size
         self._norm = load_layer_norm(kernels, projector, "layer_norm", merged, PROJECTOR_EPS)
         self._project = load_projector(kernels, projector, ("linear_1", "linear_2"), merged, outputs, outputs)
 
     def prepare(self, image: Image, overrides: Mapping[str, Any]) -> PreparedImage:
-        settings, size = parse_settings(Settings, self._defaults, overrides), self._tile_size
+        settings = parse_settings(Settings, self._defaults, overrides)
+        size = self._tile_size
         if not (counts := range(settings.min_patches, settings.max_patches + 1)):
             raise OptionError("min_patches is above max_patches; lower it")
         columns, rows = count_tiles(*image.size, size, counts) if settings.crop_to_patches else (1, 1)

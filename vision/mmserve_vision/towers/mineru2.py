@@ -55,7 +55,8 @@ class Mineru2Tower(Tower):
         kind, _, max_map_tiles = config.image_aspect_ratio.rpartition("_")
         require("image_aspect_ratio, less its number,", kind, "square_anyres_max")
         self._max_map_tiles = int(max_map_tiles)
-        self._tile_size, self._patch_size = vision.image_size, vision.patch_size
+        self._tile_size = vision.image_size
+        self._patch_size = vision.patch_size
         self._grids = parse_grids(config.image_grid_pinpoints, self._tile_size)
         shape = VitShape.of(vision, num_layers=vision.num_hidden_layers - 1)
         siglip = weights.under("model.vision_tower.vision_tower.vision_model.")
@@ -87,7 +88,9 @@ class Mineru2Tower(Tower):
     def assemble(self, image: PreparedImage, features: list[Tensor]) -> list[Tensor]:
         if image.tile_grid is None:
             return features
-        (rows, columns), side, (overview, *tiles) = image.tile_grid, self._siglip.side, features
+        (rows, columns) = image.tile_grid
+        side = self._siglip.side
+        (overview, *tiles) = features
         joined = torch.cat(tiles).view(rows, columns, side, side, -1).transpose(1, 2)
         joined = joined.reshape(rows * side, columns * side, -1)
         if (size := self._map_size(rows, columns)) != joined.shape[:2]:
@@ -97,6 +100,7 @@ class Mineru2Tower(Tower):
         return [overview, torch.cat([joined, self._row_end.expand(len(joined), 1, -1)], dim=1).flatten(0, 1)]
 
     def _map_size(self, rows: int, columns: int) -> tuple[int, int]:
-        height, width = rows * self._siglip.side, columns * self._siglip.side
+        height = rows * self._siglip.side
+        width = columns * self._siglip.side
         shrink = math.sqrt(rows * columns / self._max_map_tiles)
         return (int(height // shrink), int(width // shrink)) if shrink > MIN_SHRINK else (height, width)

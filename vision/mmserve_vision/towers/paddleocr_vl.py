@@ -27,7 +27,8 @@ class PaddleOcrVlTower(NativeTower):
         vision = config.vision_config
         super().__init__(vision, preprocessor, DEFAULT_AREA)
         shape = VitShape.of(vision, rope_theta=rope_theta(vision))
-        siglip, projector = weights.under("visual.vision_model."), weights.under("mlp_AR.")
+        siglip = weights.under("visual.vision_model.")
+        projector = weights.under("mlp_AR.")
         siglip.skip("head.")
         siglip.skip("embeddings.packing_position_embedding.")
         self._kernels = kernels
@@ -36,18 +37,21 @@ class PaddleOcrVlTower(NativeTower):
         self._table_lines = kernels.upload(torch.arange(self._siglip.side, dtype=torch.float32))
         self._norm = load_norm(kernels, siglip, "post_layernorm", shape)
         self._projector_norm = load_layer_norm(kernels, projector, "pre_norm", shape.width, PROJECTOR_EPS)
-        merged, outputs = shape.width * self.merge**2, config.text_config.hidden_size
+        merged = shape.width * self.merge**2
+        outputs = config.text_config.hidden_size
         self._project = load_projector(kernels, projector, ("linear_1", "linear_2"), merged, merged, outputs)
 
     def nominal_size(self, width: int, height: int) -> tuple[int, int]:
         """A side shorter than a cell is first enlarged to one, and the other side with it."""
         cell = self.cell_size
         if height < cell:
-            width, height = round(width * cell / height), cell
+            width = round(width * cell / height)
+            height = cell
         return (cell, round(height * cell / width)) if width < cell else (width, height)
 
     def encode(self, patches: Tensor, grids: list[tuple[int, int]]) -> Resumable[list[Tensor]]:
-        lengths, side = [math.prod(grid) for grid in grids], self._siglip.side
+        lengths = [math.prod(grid) for grid in grids]
+        side = self._siglip.side
         places = join_rows([self.coordinates(grid) for grid in grids])
         in_table = ((places + 0.5) * side / np.repeat(grids, lengths, axis=0) - 0.5).clip(0, side - 1)
         both = self._kernels.upload(torch.from_numpy(np.stack([places, in_table], dtype=np.float32)))

@@ -26,7 +26,8 @@ class Qwen2VlTower(NativeTower):
     def __init__(
         self, config: Any, preprocessor: Mapping[str, Any], weights: Weights, kernels: Kernels
     ) -> None:
-        vision, weights = config.vision_config, weights.under("visual.")
+        vision = config.vision_config
+        weights = weights.under("visual.")
         super().__init__(vision, preprocessor, DEFAULT_AREA)
         shape = replace(self.shape(vision), rope_theta=rope_theta(vision))
         size = (shape.width, 3, vision.temporal_patch_size, self.patch_size, self.patch_size)
@@ -37,7 +38,8 @@ class Qwen2VlTower(NativeTower):
         self.vit_shape = shape
         self._vit = Vit(kernels, weights.under("blocks."), shape, self.names)
         self._norm = load_norm(kernels, weights, "merger.ln_q", shape)
-        merged, outputs = shape.width * self.merge**2, config.text_config.hidden_size
+        merged = shape.width * self.merge**2
+        outputs = config.text_config.hidden_size
         self._project = load_projector(
             kernels, weights, ("merger.mlp.0", "merger.mlp.2"), merged, merged, outputs
         )

@@ -26,7 +26,9 @@ NUM_CARDS = len(os.environ.get("ASCEND_RT_VISIBLE_DEVICES", "0,1,2,3").split(","
 
 class NPUGraph:
     def __init__(self):
-        self.card, self.steps, self.is_updatable = npu.card, [], False
+        self.card = npu.card
+        self.steps = []
+        self.is_updatable = False
 
     def replay(self):
         self.card.replay(self)
@@ -40,7 +42,8 @@ class NPUGraph:
 @contextmanager
 def stream(chosen):
     card = chosen.card
-    previous, card.current = card.current, chosen
+    previous = card.current
+    card.current = chosen
     try:
         yield
     finally:
@@ -53,7 +56,8 @@ def graph(npu_graph, pool=None, auto_dispatch_capture=False):
     require(os.environ.get("TASK_QUEUE_ENABLE") != "2", "capture does not work under TASK_QUEUE_ENABLE=2")
     card.synchronize_all()
     card.empty_cache()
-    npu_graph.is_updatable, card.capturing = auto_dispatch_capture, npu_graph
+    npu_graph.is_updatable = auto_dispatch_capture
+    card.capturing = npu_graph
     try:
         with stream(card.capture_stream):
             yield
@@ -114,10 +118,8 @@ def arange(*bounds, dtype=None, **placement):
     return tensor
 
 
-factories, operators = (
-    torch.library.Library("aten", "IMPL", "PrivateUse1"),
-    torch.library.Library("npu", "FRAGMENT"),
-)
+factories = torch.library.Library("aten", "IMPL", "PrivateUse1")
+operators = torch.library.Library("npu", "FRAGMENT")
 factories.impl("empty.memory_format", empty)
 factories.impl("empty_strided", empty_strided)
 for overload in ("arange", "arange.start", "arange.start_step"):

@@ -38,7 +38,9 @@ class Memory:
 
     def __init__(self, card, num_bytes):
         self.pool = pool = card.current.pool
-        self.num_bytes, self.streams, self.written = num_bytes, (card.current,), None
+        self.num_bytes = num_bytes
+        self.streams = (card.current,)
+        self.written = None
         pool.live += num_bytes
         if pool.live > pool.peak:
             pool.peak = pool.live
@@ -52,7 +54,8 @@ class Memory:
 
 class Stream:
     def __init__(self):
-        self.card, self.pool = torch.npu.card, Pool()
+        self.card = torch.npu.card
+        self.pool = Pool()
         self.launched = 0  # operators on the checking card, seconds of work on the paced one
         self.done = 0
         self.follows = {}  # for other streams, how far into their work this one has waited
@@ -64,7 +67,8 @@ class Stream:
 
 class Event:
     def __init__(self, enable_timing=False):
-        self.is_timed, self.was_queried = enable_timing, False
+        self.is_timed = enable_timing
+        self.was_queried = False
 
     def record(self):
         self.stream = torch.npu.card.current
@@ -85,10 +89,13 @@ class Card:
     tensor_type = NpuTensor
 
     def __init__(self, total_bytes):
-        self.total_bytes, self.streams, self.capturing = total_bytes, [], None
+        self.total_bytes = total_bytes
+        self.streams = []
+        self.capturing = None
         self.device = torch.device("npu", 0)
         torch.npu.card = self
-        self.current, self.capture_stream = Stream(), Stream()
+        self.current = Stream()
+        self.capture_stream = Stream()
         self.default = self.current
 
     def wrap(self, inner, memory=None):
@@ -100,7 +107,8 @@ class Card:
             dtype=inner.dtype,
             device=self.device,
         )
-        tensor.inner, tensor.memory = inner, memory or Memory(self, inner.nbytes)
+        tensor.inner = inner
+        tensor.memory = memory or Memory(self, inner.nbytes)
         return tensor
 
     def join(self, rank, size, store):

@@ -42,7 +42,8 @@ class CheckingCard(Card):
 
     def __init__(self, rules, total_bytes=2 * 2**30, faults=None):
         super().__init__(total_bytes)
-        self.rules, self.faults = rules, faults or {}
+        self.rules = rules
+        self.faults = faults or {}
         self.is_hot = False  # set once warm: from then on slow operators and hidden waits fail
         self.calls, self.runs = Counter(), Counter()  # by the host; of each operator, replayed or not
         self._pinned = weakref.WeakValueDictionary()
@@ -179,7 +180,8 @@ class CheckingCard(Card):
     def _reach(self, stream, position):
         require(not self._awaiting_update, "a replay without its update waits for ever")
         stream.done = max(stream.done, position)
-        transfers, self._transfers = self._transfers, []
+        transfers = self._transfers
+        self._transfers = []
         for transfer in transfers:
             if transfer[1] <= transfer[0].done:
                 with torch.inference_mode():
@@ -189,7 +191,8 @@ class CheckingCard(Card):
 
     def record(self, event):
         self.calls["event"] += 1
-        event.position, event.seconds = event.stream.launched, time.perf_counter()
+        event.position = event.stream.launched
+        event.seconds = time.perf_counter()
 
     def query(self, event):
         """Never true the first time, so that callers meet both answers."""
@@ -215,7 +218,8 @@ class CheckingCard(Card):
             return
         stream, position = self._replay_in_flight or (self.current, 0)
         require(position <= stream.done, "a second replay while one is in flight")
-        self._awaiting_update, self._replay_in_flight = graph, (self.current, self.current.launched)
+        self._awaiting_update = graph
+        self._replay_in_flight = (self.current, self.current.launched)
 
     def update(self, graph, values):
         self.calls["update"] += 1

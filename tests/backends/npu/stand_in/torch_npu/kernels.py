@@ -51,7 +51,8 @@ def npu_fused_infer_attention_score(
     block_size=0,
 ):
     """The paged forms only."""
-    kv_heads, kv_lengths = num_key_value_heads or num_heads, actual_seq_lengths_kv
+    kv_heads = num_key_value_heads or num_heads
+    kv_lengths = actual_seq_lengths_kv
     require(query.dtype in HALVES and query.dtype == key.dtype == value.dtype, "dtype: float16 or bfloat16")
     require(all(x.is_contiguous() for x in (query, key, value, block_table)), "inputs must be contiguous")
     require(num_heads % kv_heads == 0 and num_heads // kv_heads <= 64, "at most 64 heads share a KV head")
@@ -88,7 +89,8 @@ def npu_fused_infer_attention_score(
         return None
     if sparse_mode == 3:
         require(atten_mask[:2, :2].tolist() == [[0, 1], [0, 0]], "the mask has 1 strictly above the diagonal")
-    q, outputs = query.view(-1, num_heads, head_dim), []
+    q = query.view(-1, num_heads, head_dim)
+    outputs = []
     for (start, end), length, table in zip(rows, kv_lengths, block_table, strict=True):
         k, v = (
             x[table[: -(-length // block_size)]].view(-1, kv_heads, head_dim)[:length] for x in (key, value)
@@ -125,7 +127,8 @@ def npu_scatter_pa_kv_cache(key, value, key_cache, value_cache, slot_mapping, *,
         is_written = slot_mapping != -1
         slots = slot_mapping[is_written]
         require(len(slots.unique()) == len(slots), "slots must be unique")
-        key_cache.flatten(0, 1)[slots], value_cache.flatten(0, 1)[slots] = key[is_written], value[is_written]
+        key_cache.flatten(0, 1)[slots] = key[is_written]
+        value_cache.flatten(0, 1)[slots] = value[is_written]
 
 
 def npu_mm_all_reduce_base(x1, x2, hcom):

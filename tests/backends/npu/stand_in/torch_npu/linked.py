@@ -24,15 +24,19 @@ class LinkedCard(PacedCard):
 
     def __init__(self, rules, meter_path):
         super().__init__(rules, meter_path)
-        self._posts_path, self._posts = f"{meter_path}.posts", None
+        self._posts_path = f"{meter_path}.posts"
+        self._posts = None
         self._pieces = deque()  # (seconds, when it was launched, its number if it is joint)
-        self._num_joint, self._free_at = 0, 0.0
+        self._num_joint = 0
+        self._free_at = 0.0
 
     def join(self, rank, size, store):
         with open(self._posts_path, "a+b") as file:
             os.truncate(file.fileno(), 8 * size * (HISTORY + 1))
             posts = np.frombuffer(mmap.mmap(file.fileno(), 0), np.float64).reshape(size, -1)
-        self._rank, self._counts, self._posts = rank, posts[:, 0], posts[:, 1:]
+        self._rank = rank
+        self._counts = posts[:, 0]
+        self._posts = posts[:, 1:]
 
     def _plan(self, name, func, args, kwargs):
         *plan, seconds = super()._plan(name, func, args, kwargs)
@@ -54,9 +58,11 @@ class LinkedCard(PacedCard):
         if not seconds:
             return
         require(self.current is self.default, "the linked card has no side stream")
-        now, number = perf_counter(), None
+        now = perf_counter()
+        number = None
         if isinstance(seconds, Joint):
-            number, self._num_joint = self._num_joint, self._num_joint + 1
+            number = self._num_joint
+            self._num_joint = self._num_joint + 1
             self._posts[self._rank, number % HISTORY] = now
             self._counts[self._rank] = self._num_joint
         self._pieces.append((seconds, now, number))
@@ -85,7 +91,8 @@ class LinkedCard(PacedCard):
                 if number >= posted:
                     return None
                 launched = max(self._posts[:, number % HISTORY].tolist())
-            self._free_at, self._busy = max(self._free_at, launched) + seconds, self._busy + seconds
+            self._free_at = max(self._free_at, launched) + seconds
+            self._busy = self._busy + seconds
             self._pieces.popleft()
             stream.done += 1
         return max(0.0, self._free_at - perf_counter())

@@ -46,10 +46,8 @@ def count_flops(name, args, kwargs):
     if name == "npu_fusion_attention":
         return 4 * args[0][0].numel() * int((np.diff(args[14], prepend=0) ** 2).sum())
     if name == ATTENTION:
-        queries, keys = (
-            np.diff(kwargs["actual_seq_lengths"], prepend=0),
-            np.array(kwargs["actual_seq_lengths_kv"]),
-        )
+        queries = np.diff(kwargs["actual_seq_lengths"], prepend=0)
+        keys = np.array(kwargs["actual_seq_lengths_kv"])
         return 4 * args[0][0].numel() * int((queries * (keys - (queries - 1) / 2)).sum())
     return 0
 
@@ -104,9 +102,13 @@ class PacedCard(Card):
         self.rules = rules
         with open(meter_path, "r+b") as file:
             self._meter = mmap.mmap(file.fileno(), METER.size)
-        self._settled_at, self._busy, self._overrun = perf_counter(), 0.0, 0.0
-        self._active, self._timed = [], deque()
-        self._plans, self._specs = {}, {}
+        self._settled_at = perf_counter()
+        self._busy = 0.0
+        self._overrun = 0.0
+        self._active = []
+        self._timed = deque()
+        self._plans = {}
+        self._specs = {}
         self._shape_functions = prefer_native_shape_functions()
         self._tokens = np.random.default_rng(0).integers(1000, 30000, 2**16)
         self._num_downloads = 0
@@ -129,14 +131,16 @@ class PacedCard(Card):
     def call(self, func, args, kwargs):
         """A round trip through torch's dispatcher to Python costs more than the price of an operator. So torch's
         own functions skip it, and Huawei's take it once for each shape, to be checked against their schemas."""
-        started, name = perf_counter(), func.__name__
+        started = perf_counter()
+        name = func.__name__
         if name in METADATA:
             with torch._C.DisableTorchFunctionSubclass():
                 return func(*args, **kwargs)
         if name == "copy_":
             return self._copy(started, *args)
         if name == "linear":
-            args, kwargs = (*args, *kwargs.values()), {}
+            args = (*args, *kwargs.values())
+            kwargs = {}
         key = (func, signature(args), signature(kwargs.values()))
         if (plan := self._plans.get(key)) is None:
             if isinstance(func, torch._ops.OpOverloadPacket):
@@ -148,7 +152,8 @@ class PacedCard(Card):
         return self._follow(name, plan, started, args, kwargs)
 
     def dispatch(self, func, args, kwargs):
-        started, name = perf_counter(), func._opname
+        started = perf_counter()
+        name = func._opname
         if name == "copy_":
             return self._copy(started, *args)
         self._last_dispatched = self._plan(name, func, args, kwargs)
@@ -161,7 +166,8 @@ class PacedCard(Card):
             if type(output) is tuple:
                 inner, shape, stride, dtype, spec, num_bytes = output
                 tensor = make_wrapper(PacedTensor, shape, stride, dtype=dtype, device=self.device)
-                tensor.inner, tensor.spec = inner, spec
+                tensor.inner = inner
+                tensor.spec = spec
                 tensor.memory = args[0].memory if is_view else Memory(self, num_bytes)
                 results.append(tensor)
             else:
@@ -176,10 +182,8 @@ class PacedCard(Card):
         return container(results) if container else results[0]
 
     def _plan(self, name, func, args, kwargs):
-        args, kwargs = (
-            [on_meta(value) for value in args],
-            {key: on_meta(value) for key, value in kwargs.items()},
-        )
+        args = [on_meta(value) for value in args]
+        kwargs = {key: on_meta(value) for key, value in kwargs.items()}
         if name in self.rules:
             getattr(kernels, name)(*args, **kwargs)
             result = map_tensors(lambda x: x.new_empty(x.shape), self.rules[name](*args, **kwargs))
@@ -236,7 +240,8 @@ class PacedCard(Card):
 
     def _settle(self):
         now = perf_counter()
-        clock, self._settled_at = self._settled_at, now
+        clock = self._settled_at
+        self._settled_at = now
         while self._active and clock < now:
             sharers = len(self._active)
             progress = min((now - clock) / sharers, *(s.launched - s.done for s in self._active))

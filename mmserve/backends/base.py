@@ -224,7 +224,7 @@ class Backend:
         self.rungs = {operation: rung.replace("graph", "eager") for operation, rung in self.rungs.items()}
 
     def row_buckets(self, max_rows: int) -> list[int]:
-        """Batch sizes that get a decode graph. Where nothing is captured, padding would only cost time."""
+        """AttentionBatch sizes that get a decode graph. Where nothing is captured, padding would only cost time."""
         return list(range(1, max_rows + 1))
 
     def capture(self, run: Callable[[], None], attends: bool) -> Replay:

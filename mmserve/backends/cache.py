@@ -29,7 +29,7 @@ class CacheShape:
 
 
 @dataclass
-class Batch:
+class AttentionBatch:
     """Where a step's T tokens, packed sequence after sequence, sit in the cache."""
 
     slots: Tensor  # [T] int32: block * block_size + offset
@@ -76,7 +76,7 @@ class KVCache:
         for block in blocks:
             self._storage[:, :, block].zero_()
 
-    def begin(self, batch: Batch, angles: Tensor) -> Attend:
+    def begin(self, batch: AttentionBatch, angles: Tensor) -> Attend:
         """Do once what all layers of a step share. angles: [T, head_dim / 2] float32.
 
         The result rotates q and k, stores k and v, and attends.
@@ -106,7 +106,7 @@ class KVCache:
 
         return write
 
-    def _reader(self, batch: Batch) -> Read:
+    def _reader(self, batch: AttentionBatch) -> Read:
         """Attention over a copy of each sequence's blocks. In a graph that is the longest context's worth."""
         attention = folded_attention if batch.is_decode else masked_attention
         if batch.is_decode:

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from mmserve.backends.accelerator import Accelerator
 from mmserve.backends.base import Backend, Replay
-from mmserve.backends.cache import Batch, CacheShape, KVCache, Read
+from mmserve.backends.cache import AttentionBatch, CacheShape, KVCache, Read
 from mmserve.backends.group import Group
 from mmserve.errors import LoadError
 
@@ -33,7 +33,7 @@ class CudaCache(KVCache):
         self._backend = backend
         self._attention = find_paged_attention()
 
-    def _reader(self, batch: Batch) -> Read:
+    def _reader(self, batch: AttentionBatch) -> Read:
         if self._backend.rungs["decode attention" if batch.is_decode else "prefill attention"].startswith(
             "portable"
         ):

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from mmserve.backends.base import Backend
-from mmserve.backends.cache import Batch, CacheShape
+from mmserve.backends.cache import AttentionBatch, CacheShape
 
 NUM_LAYERS = 2  # enough to show a length update that reaches only one
 NUM_BLOCKS = 5
@@ -142,7 +142,7 @@ class Probes:
             outputs += [total.clone(), joined.clone()]
         return outputs
 
-    def _batch(self, starts: list[int], lengths: list[int], is_decode: bool) -> Batch:
+    def _batch(self, starts: list[int], lengths: list[int], is_decode: bool) -> AttentionBatch:
         size = self._backend.tuning.block_size
         table = BLOCK_TABLE[: len(starts)]
         spans = [range(start, start + length) for start, length in zip(starts, lengths, strict=True)]
@@ -153,7 +153,9 @@ class Probes:
         ]
         indices = self._integers([index for span in spans for index in span])
         kv_lengths = [span.stop for span in spans]
-        return Batch(self._integers(slots), indices, self._integers(table), lengths, kv_lengths, is_decode)
+        return AttentionBatch(
+            self._integers(slots), indices, self._integers(table), lengths, kv_lengths, is_decode
+        )
 
     def _prefill(self) -> list[Tensor]:
         """Two prompts, then a chunk of each that has a history; one chunk crosses into a second block."""

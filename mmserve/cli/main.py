@@ -14,7 +14,7 @@ import uvloop
 
 from mmserve.bench.load import BenchError
 from mmserve.bench.run import BenchConfig, bench
-from mmserve.cli import launch_lines as aliases
+from mmserve.cli import launch_lines
 from mmserve.config import EngineConfig
 from mmserve.documents.batch.settings import DEFAULT_MODEL, ParseConfig
 from mmserve.engine import local_model
@@ -55,7 +55,7 @@ def settings(args: argparse.Namespace, config_type: type) -> dict[str, Any]:
 
 def run_serve(args: argparse.Namespace) -> Coroutine[Any, Any, bool]:
     """Surveys the devices before the event loop starts, so that Ctrl-C stops that at once."""
-    aliases.apply_aliases(args)
+    launch_lines.apply_aliases(args)
     if args.model is None:
         args.refuse("name a MODEL: a hub id or a folder")
     config = ServerConfig(**settings(args, ServerConfig))
@@ -118,7 +118,7 @@ def build_parser() -> argparse.ArgumentParser:
     add_flags(command, ServerConfig, "server")
     add_flags(command, ScaleConfig, "several devices")
     add_flags(command, EngineConfig, "engine")
-    aliases.add_aliases(command)
+    launch_lines.add_aliases(command)
 
     command = add_command("parse", run_parse, "turn documents into Markdown")
     command.add_argument(
@@ -149,7 +149,7 @@ def build_parser() -> argparse.ArgumentParser:
 def main(argv: list[str] | None = None) -> int:
     words = sys.argv[1:] if argv is None else argv
     args = build_parser().parse_args(
-        ["serve", *aliases.respell(words[1:])] if words[:1] == ["serve"] else words
+        ["serve", *launch_lines.respell(words[1:])] if words[:1] == ["serve"] else words
     )
     logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", datefmt="%H:%M:%S")
     logging.getLogger("mmserve").setLevel(logging.INFO)

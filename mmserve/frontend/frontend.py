@@ -17,11 +17,11 @@ from mmserve.errors import EngineError, InvalidRequest, LoadError
 from mmserve.frontend.admission import Admission
 from mmserve.frontend.detokenizer import ReplyWriter
 from mmserve.frontend.messages import Chat, ImagePart, Message, Source
-from mmserve.frontend.preprocessor import Intake
+from mmserve.frontend.preprocessor import Preprocessor
 from mmserve.frontend.repetition import CHECK_EVERY
 from mmserve.request import Delta, Options, Reply
-from mmserve.runtime.job import Job, Progress
-from mmserve.runtime.startup import Loaded
+from mmserve.runtime.job import EngineRequest, Progress
+from mmserve.runtime.startup import EngineInfo
 from mmserve.runtime.worker import Worker
 from mmserve.telemetry.metrics import Metrics
 from mmserve.telemetry.trace import LOOP, Trace
@@ -57,8 +57,8 @@ class Frontend:
         self._admission = Admission(min(MAX_POOL_THREADS, count_cores()), MAX_WAITING_PIXEL_BYTES)
         self._request_ids = itertools.count()
         self._inboxes: dict[int, Inbox] = {}
-        self._ready: tuple[Loaded, Intake] | None = None
-        self._loading: asyncio.Future[Loaded] | None = None
+        self._ready: tuple[EngineInfo, Preprocessor] | None = None
+        self._loading: asyncio.Future[EngineInfo] | None = None
         self._not_ready_because = "the model is still loading; wait until /health answers 200"
 
     @property
@@ -69,7 +69,7 @@ class Frontend:
     def max_model_len(self) -> int:
         return self.require_ready()[0].limits.max_model_len
 
-    def require_ready(self) -> tuple[Loaded, Intake]:
+    def require_ready(self) -> tuple[EngineInfo, Preprocessor]:
         if self._ready is None:
             raise EngineError(self._not_ready_because)
         return self._ready
@@ -90,7 +90,7 @@ class Frontend:
             loaded = await loading
         finally:
             self._loading = None  # its result would keep the model alive after `close`
-        intake = await asyncio.to_thread(Intake, loaded, self._config)
+        intake = await asyncio.to_thread(Preprocessor, loaded, self._config)
         # Compiles the chat template. Its complaints are for a real request to hear.
         with suppress(InvalidRequest):
             await self._admission.run(
@@ -185,8 +185,8 @@ class Frontend:
         return writer
 
     def _build(
-        self, intake: Intake, request_id: int, source: Source, options: Options
-    ) -> tuple[Job, ReplyWriter]:
+        self, intake: Preprocessor, request_id: int, source: Source, options: Options
+    ) -> tuple[EngineRequest, ReplyWriter]:
         with self.metrics.stage.labels("preprocess").time(), self.metrics.trace.in_pool("preprocess"):
             return intake.prepare(request_id, source, options)
 
@@ -239,7 +239,7 @@ class Frontend:
                 inbox.progress.append(Progress(request_id, [], error=reason))
                 inbox.changed.set()
 
-    def _finish_loading(self, loaded: Loaded) -> None:
+    def _finish_loading(self, loaded: EngineInfo) -> None:
         if self._loading and not self._loading.done():
             self._loading.set_result(loaded)
 
@@ -257,7 +257,7 @@ class Frontend:
         with suppress(RuntimeError):  # the loop has closed, so nobody is listening
             self._loop.call_soon_threadsafe(callback)
 
-    def on_ready(self, loaded: Loaded) -> None:
+    def on_ready(self, loaded: EngineInfo) -> None:
         self._from_device_thread(partial(self._finish_loading, loaded))
 
     def on_progress(self, progress: list[Progress]) -> None:

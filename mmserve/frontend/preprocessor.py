@@ -10,8 +10,8 @@ from mmserve.frontend.drafting import DrafterFactory
 from mmserve.frontend.messages import Source
 from mmserve.frontend.prompt import PromptBuilder
 from mmserve.request import Options, parse_options
-from mmserve.runtime.job import Job
-from mmserve.runtime.startup import Loaded
+from mmserve.runtime.job import EngineRequest
+from mmserve.runtime.startup import EngineInfo
 from mmserve.scheduling.ngrams import NgramBan
 from mmserve.scheduling.sequence import Sequence
 from mmserve_vision.cache import name_tiles
@@ -19,8 +19,8 @@ from mmserve_vision.cache import name_tiles
 CONTEXT_TOKENS = 4  # of a prompt that the reply continues: enough for any one character
 
 
-class Intake:
-    def __init__(self, loaded: Loaded, config: EngineConfig) -> None:
+class Preprocessor:
+    def __init__(self, loaded: EngineInfo, config: EngineConfig) -> None:
         self._model = loaded.model
         self._max_model_len = loaded.limits.max_model_len
         self._config = config
@@ -38,7 +38,7 @@ class Intake:
                 raise InvalidRequest(f"{name} has a token outside the vocabulary of {self._vocab_size}", name)
         return options
 
-    def prepare(self, request_id: int, source: Source, options: Options) -> tuple[Job, ReplyWriter]:
+    def prepare(self, request_id: int, source: Source, options: Options) -> tuple[EngineRequest, ReplyWriter]:
         """Runs in the pool."""
         prompt = self.prompts.build(source, options)
         name_tiles(prompt.images, options.cache_salt)
@@ -57,4 +57,4 @@ class Intake:
         )
         context = prompt.tokens[-CONTEXT_TOKENS:] if isinstance(source, str | list) else []
         writer = ReplyWriter(self.tokenizer, options, len(prompt.tokens), context, self._config.loop_guard)
-        return Job(sequence, prompt, options), writer
+        return EngineRequest(sequence, prompt, options), writer

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from mmserve.backends.base import Backend, SummingLayer
-from mmserve.backends.cache import Batch, KVCache
+from mmserve.backends.cache import AttentionBatch, KVCache
 from mmserve.errors import LoadError
 from mmserve.models.rope import Rope
 from mmserve.models.sharding import Shard, check_size
@@ -69,7 +69,7 @@ class Decoder:
         ]
         self._norm = backend.rms_norm(body.take("norm.weight", self.width), config.rms_norm_eps)
 
-    def __call__(self, x: Tensor, positions: Tensor, batch: Batch, cache: KVCache) -> Tensor:
+    def __call__(self, x: Tensor, positions: Tensor, batch: AttentionBatch, cache: KVCache) -> Tensor:
         """x: [T, width] embeddings; positions: [3, T]. Returns [T, width], ready for `head`."""
         shape = self.cache_shape
         swiglu = self._backend.swiglu

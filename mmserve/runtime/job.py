@@ -37,7 +37,7 @@ class Prompt:
 
 
 @dataclass(eq=False)
-class Job:
+class EngineRequest:
     """Belongs to the device thread once submitted."""
 
     sequence: Sequence

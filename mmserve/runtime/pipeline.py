@@ -8,13 +8,13 @@ from itertools import chain
 from torch import Tensor
 
 from mmserve.backends.base import Tuning
-from mmserve.runtime.job import Job, Progress, RawLogprobs
+from mmserve.runtime.job import EngineRequest, Progress, RawLogprobs
 from mmserve.runtime.outbox import Outbox
 from mmserve.runtime.runner import Runner
 from mmserve.runtime.sampler import NOT_A_NUMBER
 from mmserve.runtime.timeline import Timeline
 from mmserve.scheduling.blocks import SCRATCH_BLOCK
-from mmserve.scheduling.next_step import Sequel
+from mmserve.scheduling.next_step import NextStep
 from mmserve.scheduling.plan import Plan
 from mmserve.scheduling.scheduler import Scheduler, Selection
 from mmserve.scheduling.sequence import Sequence
@@ -66,7 +66,7 @@ class Pipeline:
         self._metrics = metrics
         self._timeline = timeline
         self._tuning = tuning
-        self._jobs: dict[int, Job] = {}
+        self._requests: dict[int, EngineRequest] = {}
         self._step: Step | None = None
         self._result: Result | None = None
         self._outbox = Outbox(deliver, tuning.delivery_seconds)
@@ -83,27 +83,27 @@ class Pipeline:
 
     @property
     def has_work(self) -> bool:
-        return bool(self._jobs or self._step)
+        return bool(self._requests or self._step)
 
-    def add(self, job: Job) -> None:
-        self._jobs[job.sequence.id] = job
-        self._scheduler.add(job.sequence)
+    def add(self, request: EngineRequest) -> None:
+        self._requests[request.sequence.id] = request
+        self._scheduler.add(request.sequence)
 
     def abort(self, request_id: int) -> None:
-        if job := self._jobs.pop(request_id, None):
-            self._scheduler.remove(job.sequence)
+        if request := self._requests.pop(request_id, None):
+            self._scheduler.remove(request.sequence)
             if self._encoder:
                 self._encoder.discard(request_id)
 
     def turn(self) -> None:
         self._take_in()
         selection = self._scheduler.select()
-        sequel = self._anticipate(selection) if selection else None
+        next_step = self._anticipate(selection) if selection else None
         # With overlap, the device is idle from the end of this wait to the launch: keep that stretch short.
         step = self._wait()
-        if step and selection and sequel and step.is_sound and (plan := sequel.complete(step.chosen)):
+        if step and selection and next_step and step.is_sound and (plan := next_step.complete(step.chosen)):
             self._launch(selection, plan)
-            sequel.launched()
+            next_step.launched()
             self._commit(step)
         else:
             self._commit(step)
@@ -126,23 +126,23 @@ class Pipeline:
         if self._encoder:
             for request_id, result in self._encoder.collect():
                 if isinstance(result, Tensor):
-                    job = self._jobs[request_id]
-                    job.embeddings = result
-                    job.sequence.awaits_images = False
+                    request = self._requests[request_id]
+                    request.embeddings = result
+                    request.sequence.awaits_images = False
                 else:
                     self._fail(
                         request_id, f"encoding failed ({type(result).__name__}); send fewer or smaller images"
                     )
         for sequence in self._scheduler.admit():
-            job = self._jobs[sequence.id]
+            request = self._requests[sequence.id]
             assert sequence.row is not None
-            self._runner.open_row(sequence.row, job)
+            self._runner.open_row(sequence.row, request)
             # Only admitted requests are encoded, so the embeddings held are bounded like the cache.
-            if self._encoder and job.prompt.images:
-                self._encoder.add(sequence.id, job.prompt.images, sequence.rank)
-                job.prompt.images = []
+            if self._encoder and request.prompt.images:
+                self._encoder.add(sequence.id, request.prompt.images, sequence.rank)
+                request.prompt.images = []
 
-    def _anticipate(self, selection: Selection) -> Sequel | None:
+    def _anticipate(self, selection: Selection) -> NextStep | None:
         running = self._step
         # Where replies end at nearly every step, the work would be wasted.
         if not (running and running.plan.is_decode and self._batch_is_steady):
@@ -152,7 +152,7 @@ class Pipeline:
         self._runner.anticipate(running.plan)
         if not self._runner.sampler.scoring_rows.isdisjoint(running.plan.rows):
             return None  # the next launch would overwrite log-probabilities that have not been read
-        return self._scheduler.sequel(running.plan, selection.sequences)
+        return self._scheduler.next_step(running.plan, selection.sequences)
 
     def _launch(self, selection: Selection, plan: Plan) -> None:
         started = time.perf_counter()
@@ -187,7 +187,7 @@ class Pipeline:
         logprobs = {}
         if not sampler.scoring_rows.isdisjoint(plan.rows):
             for entry, sequence, tokens in committed:
-                if (options := self._jobs[sequence.id].options).logprobs:
+                if (options := self._requests[sequence.id].options).logprobs:
                     logprobs[entry] = sampler.read_logprobs(
                         entry * plan.width, len(tokens), options.top_logprobs
                     )
@@ -227,7 +227,7 @@ class Pipeline:
         self._metrics.busy.set(bool(self._step or (self._encoder and self._encoder.slices_in_flight())))
 
     def _fail(self, request_id: int, reason: str) -> None:
-        if request_id in self._jobs:
+        if request_id in self._requests:
             self.abort(request_id)
             self._outbox.fail(request_id, reason)
 
@@ -238,7 +238,7 @@ class Pipeline:
             for entry, sequence, tokens in result.committed:
                 self._outbox.add(sequence, tokens, result.logprobs.get(entry), is_first=not result.is_decode)
                 if sequence.finish_reason:
-                    del self._jobs[sequence.id]
+                    del self._requests[sequence.id]
             if result.is_decode:
                 self._decode_tokens.inc(sum([len(tokens) for _, _, tokens in result.committed]))
             self._stage_seconds["decode" if result.is_decode else "prefill"].observe(result.seconds)

@@ -26,7 +26,7 @@ from mmserve.models.checkpoint import Checkpoint
 from mmserve.models.decoder import Decoder
 from mmserve.models.families import load_decoder
 from mmserve.request import Options
-from mmserve.runtime.job import Job, Prompt
+from mmserve.runtime.job import EngineRequest, Prompt
 from mmserve.runtime.limits import Limits
 from mmserve.runtime.runner import Runner
 from mmserve.scheduling.plan import Plan
@@ -115,13 +115,13 @@ class LeadingRunner(Runner):
         self._followers.tell("allocate", num_blocks, self._backend.rungs)
         super().allocate_cache(num_blocks)
 
-    def open_row(self, row: int, job: Job) -> None:
+    def open_row(self, row: int, request: EngineRequest) -> None:
         # Without M-RoPE, positions are indices, and the prompt is not needed.
-        positions = job.prompt.positions
+        positions = request.prompt.positions
         self._followers.tell(
-            "open", row, Prompt([] if positions is None else job.prompt.tokens, positions=positions)
+            "open", row, Prompt([] if positions is None else request.prompt.tokens, positions=positions)
         )
-        super().open_row(row, job)
+        super().open_row(row, request)
 
     def launch(self, plan: Plan, eagerly: bool = False) -> Event:
         # The cards idle until this arrives: lists travel faster than a class.
@@ -147,7 +147,7 @@ def follow(leader: Connection) -> None:
     meeting_place, backend.rungs, limits = leader.recv()
     with backend.joined(meeting_place), backend.serving():
         runner = Runner(decoder, backend, limits)
-        jobs: dict[int, Job] = {}  # by row; the runner holds them weakly
+        requests: dict[int, EngineRequest] = {}  # by row; the runner holds them weakly
         while True:
             match leader.recv():
                 case "launch", fields, eagerly:
@@ -157,8 +157,8 @@ def follow(leader: Connection) -> None:
                         runner.anticipate(plan)
                     done.synchronize()  # one step in flight, as on rank 0
                 case "open", row, prompt:
-                    jobs[row] = Job(Sequence(0, [0], 1), prompt, Options(temperature=0))
-                    runner.open_row(row, jobs[row])
+                    requests[row] = EngineRequest(Sequence(0, [0], 1), prompt, Options(temperature=0))
+                    runner.open_row(row, requests[row])
                 case "clear", blocks:
                     runner.clear(blocks)
                 case "allocate", num_blocks, rungs:

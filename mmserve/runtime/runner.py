@@ -13,9 +13,9 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from mmserve.backends.base import Backend, Replay, run_eagerly
-from mmserve.backends.cache import Batch, KVCache
+from mmserve.backends.cache import AttentionBatch, KVCache
 from mmserve.models.decoder import Decoder
-from mmserve.runtime.job import Job
+from mmserve.runtime.job import EngineRequest
 from mmserve.runtime.limits import Limits
 from mmserve.runtime.sampler import Sampler
 from mmserve.runtime.staging import Arena, Fields, Staging
@@ -33,7 +33,7 @@ class Program:
     """A step of one shape. For decode the three parts are graphs; for prefill they run eagerly."""
 
     staging: Staging
-    batch: Batch
+    batch: AttentionBatch
     forward: Replay
     sample: Replay
     score: Replay
@@ -56,7 +56,7 @@ class Runner:
         self._arena = Arena(self._fields(max_places, 1, max_tokens, max_tokens), backend)
         self._programs: dict[tuple[int, int], Program] = {}
         # By row. Weak, so that a request's embeddings go when the pipeline lets go of it.
-        self._jobs: WeakValueDictionary[int, Job] = WeakValueDictionary()
+        self._requests: WeakValueDictionary[int, EngineRequest] = WeakValueDictionary()
         # By row, and one more for padding.
         self._block_tables = np.full(
             (limits.max_rows + 1, limits.max_blocks_per_row), SCRATCH_BLOCK, np.int32
@@ -87,13 +87,13 @@ class Runner:
     def replays(self) -> bool:
         return self._backend.uses_graphs
 
-    def open_row(self, row: int, job: Job) -> None:
-        self._jobs[row] = job
+    def open_row(self, row: int, request: EngineRequest) -> None:
+        self._requests[row] = request
         self._anticipated = None
         self._block_tables[row] = SCRATCH_BLOCK
         self._table_lengths[row] = 0
-        self._position_offsets[row] = job.prompt.position_offset
-        self.sampler.open_row(row, job)
+        self._position_offsets[row] = request.prompt.position_offset
+        self.sampler.open_row(row, request)
 
     def anticipate(self, running: Plan) -> None:
         """Stage, under a running decode step, the likeliest next one: the same rows, one token further on."""
@@ -182,20 +182,22 @@ class Runner:
         rows = np.array(plan.rows)
         lengths = [len(chunk) for chunk in plan.tokens]
         spans = [(start, start + length) for start, length in zip(plan.starts, lengths, strict=True)]
-        jobs = [self._jobs[row] for row in plan.rows]
+        requests = [self._requests[row] for row in plan.rows]
         image_places = [np.zeros(0, np.int64)]
         embeddings = []
-        for job, (start, end), place in zip(jobs, spans, accumulate(lengths, initial=0), strict=False):
-            first, last = job.prompt.image_indices.searchsorted([start, end]).tolist()
-            if job.embeddings is not None and first < last:
-                image_places.append(job.prompt.image_indices[first:last] - start + place)
-                is_whole = last - first == len(job.prompt.image_indices)
-                embeddings.append(job.embeddings if is_whole else job.embeddings[first:last])
+        for request, (start, end), place in zip(
+            requests, spans, accumulate(lengths, initial=0), strict=False
+        ):
+            first, last = request.prompt.image_indices.searchsorted([start, end]).tolist()
+            if request.embeddings is not None and first < last:
+                image_places.append(request.prompt.image_indices[first:last] - start + place)
+                is_whole = last - first == len(request.prompt.image_indices)
+                embeddings.append(request.embeddings if is_whole else request.embeddings[first:last])
         staging = Staging(self._arena, self._fields(len(rows), 1, sum(lengths), sum(map(len, image_places))))
         self._stage_places(staging, rows, lengths, np.concatenate([np.arange(*span) for span in spans]))
         staging.host["tokens"][:] = list(chain.from_iterable(plan.tokens))
         staging.host["positions"][:] = np.hstack(
-            [job.prompt.positions_between(*span) for job, span in zip(jobs, spans, strict=True)]
+            [request.prompt.positions_between(*span) for request, span in zip(requests, spans, strict=True)]
         )
         staging.host["image_places"][:] = np.concatenate(image_places)
         staging.host["last_places"][:] = np.cumsum(lengths) - 1
@@ -219,16 +221,18 @@ class Runner:
         return self._program(staging, batch, [], self._backend.capture)
 
     @staticmethod
-    def _batch(staging: Staging, query_lengths: list[int], kv_lengths: list[int], is_decode: bool) -> Batch:
+    def _batch(
+        staging: Staging, query_lengths: list[int], kv_lengths: list[int], is_decode: bool
+    ) -> AttentionBatch:
         inputs = staging.device
-        return Batch(
+        return AttentionBatch(
             inputs["slots"], inputs["indices"], inputs["block_table"], query_lengths, kv_lengths, is_decode
         )
 
     def _program(
         self,
         staging: Staging,
-        batch: Batch,
+        batch: AttentionBatch,
         embeddings: list[Tensor],
         capture: Callable[[Callable[[], None], bool], Replay],
     ) -> Program:
@@ -240,7 +244,7 @@ class Runner:
             score=capture(partial(self.sampler.score, staging), False),
         )
 
-    def _forward(self, staging: Staging, batch: Batch, embeddings: list[Tensor]) -> None:
+    def _forward(self, staging: Staging, batch: AttentionBatch, embeddings: list[Tensor]) -> None:
         inputs = staging.device
         x = self._decoder.embed(inputs["tokens"])  # [T, width]
         if embeddings:

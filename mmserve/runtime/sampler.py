@@ -14,7 +14,7 @@ from torch import Tensor
 
 from mmserve.backends.base import Backend
 from mmserve.request import MAX_TOP_LOGPROBS, Options
-from mmserve.runtime.job import Job, RawLogprobs
+from mmserve.runtime.job import EngineRequest, RawLogprobs
 from mmserve.runtime.staging import Fields, Staging
 from mmserve.scheduling.plan import MAX_WIDTH, Plan
 
@@ -77,10 +77,10 @@ class Sampler:
         self._token_array = self._host_tokens.numpy()
         self._host_logprobs = backend.host_buffer(self._logprobs.shape, torch.float32)
 
-    def open_row(self, row: int, job: Job) -> None:
+    def open_row(self, row: int, request: EngineRequest) -> None:
         """Counts left by an earlier request are harmless under neutral penalties; a bias is not."""
-        options = job.options
-        sequence = job.sequence
+        options = request.options
+        sequence = request.sequence
         upload = self._backend.upload
         self._settings[row] = settings_row(options, self._vocab_size)
         self._seeds[row] = secrets.randbits(64) if options.seed is None else options.seed % 2**64
@@ -89,7 +89,7 @@ class Sampler:
             bias[list(options.logit_bias)] = list(options.logit_bias.values())
             self._bias[row].copy_(upload(torch.from_numpy(bias)))
         if options.repetition_penalty != 1:
-            self._in_prompt[row].copy_(upload(self._histogram(job.prompt.tokens) > 0))
+            self._in_prompt[row].copy_(upload(self._histogram(request.prompt.tokens) > 0))
         if options.adjusts_logits and sequence.num_generated:
             self._count_rows[row].copy_(upload(self._histogram(sequence.tokens[sequence.num_prompt :])))
         elif options.adjusts_logits:

@@ -22,7 +22,7 @@ from mmserve.runtime.timeline import Timeline
 from mmserve.runtime.warmup import replay_error, warm_up_decoder, warm_up_encoder
 from mmserve.scheduling.blocks import BlockPool
 from mmserve.scheduling.scheduler import Scheduler
-from mmserve.scheduling.time_budget import TimeShare
+from mmserve.scheduling.time_budget import TimeBudget
 from mmserve.scheduling.widths import WidthPolicy
 from mmserve.telemetry.metrics import Metrics
 from mmserve_vision.encoder import Encoder
@@ -35,7 +35,7 @@ MAX_REPLAY_ERROR = 0.2  # in a log-probability
 
 
 @dataclass
-class Loaded:
+class EngineInfo:
     model: Model
     limits: Limits
     is_asynchronous: bool
@@ -58,7 +58,7 @@ def build_pipeline(
     followers: Followers,
     metrics: Metrics,
     deliver: Callable[[list[Progress]], None],
-) -> tuple[Pipeline, Loaded]:
+) -> tuple[Pipeline, EngineInfo]:
     tuning = backend.tuning
     checkpoint = Checkpoint(name)
     is_shared = backend.group.size > 1
@@ -128,11 +128,14 @@ def build_pipeline(
     summary += f", {backend.group.size} ranks" if is_shared else ""
     logger.info("%s is warm on the %s back end in %s: %s", name, backend.name, backend.dtype, summary)
 
-    share = TimeShare(
+    time_budget = TimeBudget(
         config.decode_share or tuning.decode_share, tuning.prefill_seconds, limits.max_prefill_tokens
     )
     scheduler = Scheduler(
-        BlockPool(num_blocks, limits.block_size), limits.max_rows, share, WidthPolicy(runner.draft_widths)
+        BlockPool(num_blocks, limits.block_size),
+        limits.max_rows,
+        time_budget,
+        WidthPolicy(runner.draft_widths),
     )
     overlap = tuning.is_asynchronous if config.overlap is None else config.overlap
     metrics.captures.set_function(lambda: backend.num_captures)
@@ -140,4 +143,4 @@ def build_pipeline(
     timeline = Timeline(backend, metrics.trace)
     facts = {"back end": backend.name, "dtype": str(backend.dtype), "sizes": summary, **backend.describe()}
     pipeline = Pipeline(scheduler, runner, encoder, overlap, tuning, metrics, timeline, deliver)
-    return pipeline, Loaded(model, limits, tuning.is_asynchronous, facts, findings)
+    return pipeline, EngineInfo(model, limits, tuning.is_asynchronous, facts, findings)

@@ -6,7 +6,7 @@ import numpy as np
 from PIL import Image
 
 from mmserve.request import MAX_TOP_LOGPROBS, Options
-from mmserve.runtime.job import Job, Prompt
+from mmserve.runtime.job import EngineRequest, Prompt
 from mmserve.runtime.limits import Limits
 from mmserve.runtime.runner import Runner
 from mmserve.scheduling.blocks import SCRATCH_BLOCK
@@ -47,9 +47,9 @@ def warm_up_encoder(encoder: Encoder, tower: Tower, limits: SliceLimits) -> None
 def warm_up_decoder(runner: Runner, limits: Limits) -> None:
     """The longest and widest prefill, then the largest and smallest decode, all in the scratch block."""
     rows = list(range(limits.max_rows))
-    job = Job(Sequence(0, [0], 1), Prompt([0]), EVERY_OPTION)
+    request = EngineRequest(Sequence(0, [0], 1), Prompt([0]), EVERY_OPTION)
     for row in rows:
-        runner.open_row(row, job)
+        runner.open_row(row, request)
     for is_decode, count, length in (
         (False, 1, min(limits.max_prefill_tokens, limits.max_model_len)),
         (False, min(limits.max_rows, limits.max_prefill_tokens), 1),
@@ -67,8 +67,8 @@ def replay_error(runner: Runner, limits: Limits) -> float:
     """The most by which a log-probability differs between a replayed decode step and the same step run eagerly."""
     prompt = [1, 2, 3][: limits.max_prefill_tokens]
     blocks = [SCRATCH_BLOCK + 1]
-    job = Job(Sequence(0, prompt, 1), Prompt(prompt), EVERY_OPTION)
-    runner.open_row(0, job)
+    request = EngineRequest(Sequence(0, prompt, 1), Prompt(prompt), EVERY_OPTION)
+    runner.open_row(0, request)
     runner.launch(Plan(False, 1, [0], [0], [prompt], [blocks])).synchronize()
     results = []
     for eagerly in (False, True):

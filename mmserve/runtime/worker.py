@@ -10,10 +10,10 @@ import torch
 from mmserve.backends import create_backend
 from mmserve.config import EngineConfig
 from mmserve.errors import LoadError
-from mmserve.runtime.job import Job, Progress
+from mmserve.runtime.job import EngineRequest, Progress
 from mmserve.runtime.pipeline import Pipeline
 from mmserve.runtime.ranks import Followers
-from mmserve.runtime.startup import Loaded, build_pipeline
+from mmserve.runtime.startup import EngineInfo, build_pipeline
 from mmserve.telemetry.metrics import Metrics
 
 UNWIND_SECONDS = 5  # once the other ranks have gone; some libraries would wait for them for ever
@@ -22,7 +22,7 @@ UNWIND_SECONDS = 5  # once the other ranks have gone; some libraries would wait 
 class Listener(Protocol):
     """Called off the event loop."""
 
-    def on_ready(self, loaded: Loaded) -> None: ...
+    def on_ready(self, loaded: EngineInfo) -> None: ...
     def on_progress(self, progress: list[Progress]) -> None: ...
     def on_death(self, error: BaseException) -> None: ...
 
@@ -34,7 +34,7 @@ class Worker(threading.Thread):
         self._config = config
         self._metrics = metrics
         self._listener = listener
-        self._mail: SimpleQueue[Job | int | None] = SimpleQueue()
+        self._mail: SimpleQueue[EngineRequest | int | None] = SimpleQueue()
         self._turn_started: float | None = None
         self._followers = Followers(listener.on_death)
 
@@ -50,8 +50,8 @@ class Worker(threading.Thread):
     def stop(self) -> None:
         self._mail.put(None)
 
-    def submit(self, job: Job) -> None:
-        self._mail.put(job)
+    def submit(self, request: EngineRequest) -> None:
+        self._mail.put(request)
 
     def abort(self, request_id: int) -> None:
         self._mail.put(request_id)
@@ -91,8 +91,8 @@ class Worker(threading.Thread):
                 if not pipeline.has_work:
                     self._metrics.busy.set(False)
                 match self._mail.get():
-                    case Job() as job:
-                        pipeline.add(job)
+                    case EngineRequest() as request:
+                        pipeline.add(request)
                     case int(request_id):
                         pipeline.abort(request_id)
                     case None:

@@ -4,7 +4,7 @@ from mmserve.scheduling.plan import Plan
 from mmserve.scheduling.sequence import Sequence
 
 
-class Sequel:
+class NextStep:
     """The same rows, each one token further on. It is launched before the running step is committed.
 
     A reply that turns out to have ended runs one place too far, which the next commit ignores.

@@ -12,10 +12,10 @@ from operator import attrgetter
 
 from mmserve.scheduling.blocks import BlockPool
 from mmserve.scheduling.drafter import Draft
-from mmserve.scheduling.next_step import Sequel
+from mmserve.scheduling.next_step import NextStep
 from mmserve.scheduling.plan import MAX_WIDTH, Plan
 from mmserve.scheduling.sequence import Sequence
-from mmserve.scheduling.time_budget import TimeShare
+from mmserve.scheduling.time_budget import TimeBudget
 from mmserve.scheduling.widths import WidthPolicy
 
 # Blocks are reserved before the running step's tokens are known: room for those, and for the next row.
@@ -31,10 +31,12 @@ class Selection:
 
 
 class Scheduler:
-    def __init__(self, blocks: BlockPool, max_rows: int, share: TimeShare, widths: WidthPolicy) -> None:
+    def __init__(
+        self, blocks: BlockPool, max_rows: int, time_budget: TimeBudget, widths: WidthPolicy
+    ) -> None:
         self._widths = widths
         self.blocks = blocks
-        self.share = share
+        self.time_budget = time_budget
         self.waiting: list[Sequence] = []
         self.running: list[Sequence] = []
         self.num_preemptions = 0
@@ -76,8 +78,8 @@ class Scheduler:
     def select(self) -> Selection | None:
         decoding = [sequence for sequence in self.running if sequence.is_decoding]
         if not decoding:
-            self.share.forgive()
-        if not (decoding and (self.share.decode_is_due or self._prefill_in_flight)) and (
+            self.time_budget.forgive()
+        if not (decoding and (self.time_budget.decode_is_due or self._prefill_in_flight)) and (
             prefilling := self._prefilling()
         ):
             return Selection(False, prefilling)
@@ -87,13 +89,13 @@ class Scheduler:
 
     def may_encode(self) -> bool:
         """Encoding and prefill take turns at the time that decode leaves."""
-        if self.share.decode_is_due and any(sequence.is_decoding for sequence in self.running):
+        if self.time_budget.decode_is_due and any(sequence.is_decoding for sequence in self.running):
             return False
         return not (self._encoded_last and self._prefilling())
 
     def encoded(self, seconds: float) -> None:
         self._encoded_last = True
-        self.share.spent_encoding(seconds)
+        self.time_budget.spent_encoding(seconds)
 
     def plan(self, selection: Selection) -> Plan | None:
         """Drops from `selection` whatever has ended or been preempted since, so the two stay parallel."""
@@ -102,10 +104,10 @@ class Scheduler:
             return None
         return self._plan_decode(selection) if selection.is_decode else self._plan_prefill(selection)
 
-    def sequel(self, running: Plan, sequences: list[Sequence]) -> Sequel | None:
+    def next_step(self, running: Plan, sequences: list[Sequence]) -> NextStep | None:
         """In place of `plan`, where the selection is the sequences of the running decode step."""
-        if Sequel.suits(running, sequences) and self._widths.passes(len(sequences)):
-            return Sequel(running, sequences)
+        if NextStep.suits(running, sequences) and self._widths.passes(len(sequences)):
+            return NextStep(running, sequences)
         return None
 
     def commit(
@@ -113,10 +115,10 @@ class Scheduler:
     ) -> list[tuple[int, Sequence, list[int]]]:
         """Take `chosen` [entry][place]; return (entry, sequence, new tokens) for each that got any."""
         if plan.is_decode:
-            self.share.spent_decoding(seconds)
+            self.time_budget.spent_decoding(seconds)
             self._widths.observe(len(plan.rows), plan.width, seconds)
         else:
-            self.share.spent_prefilling(seconds, sum(map(len, plan.tokens)))
+            self.time_budget.spent_prefilling(seconds, sum(map(len, plan.tokens)))
             self._prefill_in_flight = False
         progress = []
         for entry, sequence in enumerate(selection.sequences):
@@ -155,7 +157,7 @@ class Scheduler:
     def _plan_prefill(self, selection: Selection) -> Plan:
         plan = Plan(is_decode=False)
         streams_are_live = any(sequence.is_decoding for sequence in self.running)
-        budget = self.share.prefill_tokens if streams_are_live else self.share.max_prefill_tokens
+        budget = self.time_budget.prefill_tokens if streams_are_live else self.time_budget.max_prefill_tokens
         for sequence in selection.sequences:
             start = sequence.num_launched
             chunk = sequence.tokens[start : start + budget]

@@ -3,7 +3,7 @@
 MIN_PREFILL_TOKENS = 16
 
 
-class TimeShare:
+class TimeBudget:
     """Each piece of intake puts decode in credit, and no more intake starts until that is spent."""
 
     def __init__(self, decode_share: float, prefill_seconds: float, max_prefill_tokens: int) -> None:

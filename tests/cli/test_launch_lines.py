@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from mmserve.cli import launch_lines as aliases
+from mmserve.cli import launch_lines
 from mmserve.cli import main as cli
 
 
@@ -78,5 +78,5 @@ def test_what_cannot_be_honoured_is_refused(launch, capsys, line, remedy):
 
 def test_every_alias_is_in_the_manual():
     manual = (Path(__file__).parents[2] / "docs/migrating.md").read_text()
-    flags = aliases.RENAMED | aliases.NEEDLESS | aliases.NEEDLESS_SWITCHES
+    flags = launch_lines.RENAMED | launch_lines.NEEDLESS | launch_lines.NEEDLESS_SWITCHES
     assert [flag for flag in flags if f"`{flag}`" not in manual] == []

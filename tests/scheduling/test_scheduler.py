@@ -10,7 +10,7 @@ from mmserve.scheduling.drafter import Drafted
 from mmserve.scheduling.ngrams import NgramBan
 from mmserve.scheduling.scheduler import LOOKAHEAD, Scheduler
 from mmserve.scheduling.sequence import Sequence
-from mmserve.scheduling.time_budget import TimeShare
+from mmserve.scheduling.time_budget import TimeBudget
 from mmserve.scheduling.widths import StepCost, WidthPolicy
 
 BLOCK = 4
@@ -45,7 +45,9 @@ class Simulation:
         self, spare_blocks=100, rows=4, chunk=16, overlap=False, share=0.1, seconds=lambda plan: 0.01
     ):
         pool = BlockPool((MAX_TOKENS + LOOKAHEAD) // BLOCK + 1 + spare_blocks, BLOCK)
-        self.scheduler = Scheduler(pool, rows, TimeShare(share, 1.0, chunk), WidthPolicy(lambda rows: [4, 8]))
+        self.scheduler = Scheduler(
+            pool, rows, TimeBudget(share, 1.0, chunk), WidthPolicy(lambda rows: [4, 8])
+        )
         self.overlap = overlap
         self.seconds = seconds
         self.cache = {}
@@ -165,7 +167,7 @@ def test_decode_keeps_its_share_while_prompts_come_in():
 
 
 def test_prefill_passes_shrink_to_their_time_budget():
-    share = TimeShare(0.1, prefill_seconds=0.2, max_prefill_tokens=512)
+    share = TimeBudget(0.1, prefill_seconds=0.2, max_prefill_tokens=512)
     share.spent_prefilling(seconds=1.0, num_tokens=500)
     assert share.prefill_tokens == 100
 

@@ -24,7 +24,7 @@ Results = dict[int, Tensor | Exception]
 
 
 @dataclass(eq=False)
-class Job:
+class EncodeRequest:
     rank: tuple[int, int]
     images: list[PreparedImage]
     keys: list[Hashable]  # of the images' tiles, in order
@@ -40,7 +40,7 @@ class Encoder:
         self._tower = tower
         self._kernels = kernels
         self._limits = limits
-        self._jobs: dict[int, Job] = {}
+        self._requests: dict[int, EncodeRequest] = {}
         self._batch: Resumable[None] | None = None
         self._slices: deque[Event] = deque()
         # By request. Results share the event that ends their slice.
@@ -49,26 +49,28 @@ class Encoder:
 
     @property
     def has_work(self) -> bool:
-        return bool(self._jobs or self._launched)
+        return bool(self._requests or self._launched)
 
     def add(self, request_id: int, images: list[PreparedImage], rank: tuple[int, int]) -> None:
         tiles = [tile for image in images for tile in image.tiles]
-        job = self._jobs[request_id] = Job(rank, images, [tile.key or object() for tile in tiles])
-        for key, tile in zip(job.keys, tiles, strict=True):
+        request = self._requests[request_id] = EncodeRequest(
+            rank, images, [tile.key or object() for tile in tiles]
+        )
+        for key, tile in zip(request.keys, tiles, strict=True):
             if tile.key and (cached := self._cache.get(tile.key)) is not None:
-                job.features[key] = cached
+                request.features[key] = cached
             else:
-                job.missing[key] = tile
-        if not job.missing:
+                request.missing[key] = tile
+        if not request.missing:
             with self._kernels.side_stream():
-                self._complete(request_id, job)
+                self._complete(request_id, request)
                 self._release_results(self._kernels.record_event())
 
     def discard(self, request_id: int) -> None:
-        self._jobs.pop(request_id, None)
+        self._requests.pop(request_id, None)
         for _, results in self._launched:
             results.pop(request_id, None)
-        if not self._jobs:
+        if not self._requests:
             self._batch = None
 
     def slices_in_flight(self) -> int:
@@ -77,15 +79,17 @@ class Encoder:
         return len(self._slices)
 
     def can_launch(self) -> bool:
-        return bool(self._jobs) and self.slices_in_flight() < MAX_SLICES_IN_FLIGHT
+        return bool(self._requests) and self.slices_in_flight() < MAX_SLICES_IN_FLIGHT
 
     def is_gathering(self, patience: float, enough_requests: int) -> bool:
         """Whether the next batch would have much room and few requests, none `patience` seconds old."""
-        if self._batch or len(self._jobs) >= enough_requests:
+        if self._batch or len(self._requests) >= enough_requests:
             return False
-        if time.perf_counter() - next(iter(self._jobs.values())).added >= patience:
+        if time.perf_counter() - next(iter(self._requests.values())).added >= patience:
             return False
-        patches = sum(len(tile.patches) for job in self._jobs.values() for tile in job.missing.values())
+        patches = sum(
+            len(tile.patches) for request in self._requests.values() for tile in request.missing.values()
+        )
         return patches < FULL_ENOUGH * self._limits.batch_patches
 
     def launch_slice(self) -> None:
@@ -97,7 +101,7 @@ class Encoder:
                     next(self._batch)
                 except StopIteration:
                     self._batch = None
-                if not self._jobs or time.perf_counter() > deadline:
+                if not self._requests or time.perf_counter() > deadline:
                     break
             self._slices.append(event := self._kernels.record_event())
         self._release_results(event)
@@ -119,15 +123,15 @@ class Encoder:
     def _pack(self) -> dict[Hashable, Tile]:
         batch: dict[Hashable, Tile] = {}
         room = self._limits.batch_patches
-        for job in sorted(self._jobs.values(), key=lambda job: job.rank):
-            if batch and job.goes_alone:
+        for request in sorted(self._requests.values(), key=lambda request: request.rank):
+            if batch and request.goes_alone:
                 break
-            for key, tile in job.missing.items():
+            for key, tile in request.missing.items():
                 room -= 0 if key in batch else len(tile.patches)
                 if batch and room < 0:
                     return batch
                 batch[key] = tile
-                if job.goes_alone:
+                if request.goes_alone:
                     return batch
         return batch
 
@@ -138,9 +142,9 @@ class Encoder:
             grids = [tile.grid for tile in batch.values()]
             outputs = yield from self._tower.encode(self._kernels.upload(patches), grids)
         except Exception as error:  # if the device itself has failed, the next step will say so
-            for request_id, job in list(self._jobs.items()):
-                if job.missing.keys() & batch.keys():
-                    job.goes_alone = True
+            for request_id, request in list(self._requests.items()):
+                if request.missing.keys() & batch.keys():
+                    request.goes_alone = True
                     if len(batch) == 1:
                         self._fail(request_id, error)
             return
@@ -148,18 +152,18 @@ class Encoder:
         for key, tile in batch.items():
             if tile.key:
                 self._cache.put(tile.key, encoded[key])
-        for request_id, job in list(self._jobs.items()):
-            for key in job.missing.keys() & encoded.keys():
-                job.features[key] = encoded[key]
-                del job.missing[key]
-            if not job.missing:
-                self._complete(request_id, job)
+        for request_id, request in list(self._requests.items()):
+            for key in request.missing.keys() & encoded.keys():
+                request.features[key] = encoded[key]
+                del request.missing[key]
+            if not request.missing:
+                self._complete(request_id, request)
 
-    def _complete(self, request_id: int, job: Job) -> None:
-        features = (job.features[key] for key in job.keys)
+    def _complete(self, request_id: int, request: EncodeRequest) -> None:
+        features = (request.features[key] for key in request.keys)
         pieces = []
         try:
-            for image in job.images:
+            for image in request.images:
                 pieces += self._tower.assemble(image, [next(features) for _ in image.tiles])
             self._finish(request_id, torch.cat(pieces))
         except Exception as error:
@@ -170,7 +174,7 @@ class Encoder:
         self._finish(request_id, error.with_traceback(None))  # the traceback holds the activations
 
     def _finish(self, request_id: int, result: Tensor | Exception) -> None:
-        del self._jobs[request_id]
+        del self._requests[request_id]
         self._results[request_id] = result
 
     def _release_results(self, event: Event) -> None:

@@ -24,17 +24,17 @@ REMEMBERED_GRIDS = 256
 Pixels = Annotated[int, msgspec.Meta(ge=1)]
 
 
-class Size(msgspec.Struct, forbid_unknown_fields=True):
+class AreaRange(msgspec.Struct, forbid_unknown_fields=True):
     """Areas, despite the names."""
 
     shortest_edge: Pixels | None = None
     longest_edge: Pixels | None = None
 
 
-class Settings(msgspec.Struct, forbid_unknown_fields=True):
+class NativeSettings(msgspec.Struct, forbid_unknown_fields=True):
     min_pixels: Pixels | None = None
     max_pixels: Pixels | None = None
-    size: Size = msgspec.field(default_factory=Size)
+    size: AreaRange = msgspec.field(default_factory=AreaRange)
 
 
 def count_cells(width: int, height: int, cell: int, min_pixels: int, max_pixels: int) -> tuple[int, int]:
@@ -94,7 +94,7 @@ class NativeTower(Tower):
         return [math.prod(grid) // self.merge**2 for grid in grids]
 
     def prepare(self, image: Image, overrides: Mapping[str, Any]) -> PreparedImage:
-        settings = parse_settings(Settings, {}, overrides)
+        settings = parse_settings(NativeSettings, {}, overrides)
         cell = self.cell_size
         min_pixels = settings.min_pixels or settings.size.shortest_edge or self._min_pixels
         max_pixels = settings.max_pixels or settings.size.longest_edge or self._max_pixels

@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import Tensor
 
-from mmserve_vision.kernels import Kernels, Weights
+from mmserve_vision.kernels import Kernels, WeightSource
 from mmserve_vision.tower import Resumable
 from mmserve_vision.vit import LayerNames, PatchEmbedding, Vit, VitShape
 
@@ -16,7 +16,7 @@ class Siglip:
         vision: Any,
         shape: VitShape,
         preprocessor: Mapping[str, Any],
-        weights: Weights,
+        weights: WeightSource,
         kernels: Kernels,
     ) -> None:
         self.side: int = vision.image_size // vision.patch_size  # of a tile, in patches

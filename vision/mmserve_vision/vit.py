@@ -7,7 +7,7 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
-from mmserve_vision.kernels import Activation, Kernels, Layer, Norm, Weights
+from mmserve_vision.kernels import Activation, Kernels, Layer, Norm, WeightSource
 from mmserve_vision.tower import Resumable, require
 
 ACTIVATIONS: dict[str, Activation] = {
@@ -77,7 +77,7 @@ class Windows:
 
 
 class Vit:
-    def __init__(self, kernels: Kernels, weights: Weights, shape: VitShape, names: LayerNames) -> None:
+    def __init__(self, kernels: Kernels, weights: WeightSource, shape: VitShape, names: LayerNames) -> None:
         """`weights` holds `0.*`, `1.*` and so on."""
         require("vision activation", shape.activation, *(["silu"] if len(names.up) > 1 else ACTIVATIONS))
         self._kernels = kernels
@@ -117,7 +117,7 @@ class Vit:
             yield
         return x if residual is None else x + residual
 
-    def _load_layer(self, weights: Weights, names: LayerNames) -> VitLayer:
+    def _load_layer(self, weights: WeightSource, names: LayerNames) -> VitLayer:
         kernels = self._kernels
         shape = self._shape
         width = self._shape.width
@@ -172,18 +172,18 @@ class PatchEmbedding:
         return self._linear(patches.float().sub_(self._mean).div_(self._std).to(self._dtype))
 
 
-def load_norm(kernels: Kernels, weights: Weights, name: str, shape: VitShape) -> Norm:
+def load_norm(kernels: Kernels, weights: WeightSource, name: str, shape: VitShape) -> Norm:
     if shape.has_rms_norms:
         return kernels.rms_norm(weights.take(f"{name}.weight", shape.width), shape.eps)
     return load_layer_norm(kernels, weights, name, shape.width, shape.eps)
 
 
-def load_layer_norm(kernels: Kernels, weights: Weights, name: str, width: int, eps: float) -> Norm:
+def load_layer_norm(kernels: Kernels, weights: WeightSource, name: str, width: int, eps: float) -> Norm:
     return kernels.layer_norm(weights.take(f"{name}.weight", width), weights.take(f"{name}.bias", width), eps)
 
 
 def load_projector(
-    kernels: Kernels, weights: Weights, names: tuple[str, str], inputs: int, hidden: int, outputs: int
+    kernels: Kernels, weights: WeightSource, names: tuple[str, str], inputs: int, hidden: int, outputs: int
 ) -> Layer:
     """Two linear layers around an exact GELU."""
     first = kernels.bulk_linear(*weights.take_linear(names[0], hidden, inputs), "gelu")

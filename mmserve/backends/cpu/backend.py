@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from mmserve.backends.base import QUICK_GELU_SLOPE, Backend
-from mmserve.backends.cache import Attend, Batch, CacheShape, KVCache
+from mmserve.backends.cache import Attend, AttentionBatch, CacheShape, KVCache
 from mmserve_vision.kernels import Activation, Layer, Norm
 
 # oneDNN compiles a kernel for each new row count, in about 0.4 ms, which a smaller matrix never wins back.
@@ -51,7 +51,7 @@ class CpuCache(KVCache):
             :, None
         ]
 
-    def begin(self, batch: Batch, angles: Tensor) -> Attend:
+    def begin(self, batch: AttentionBatch, angles: Tensor) -> Attend:
         heads = self.shape.num_heads
         kv_heads = self.shape.num_kv_heads
         head_dim = self.shape.head_dim
@@ -73,7 +73,7 @@ class CpuCache(KVCache):
 
         return attend
 
-    def _reader_in_place(self, batch: Batch) -> Callable[[int, Tensor], Tensor]:
+    def _reader_in_place(self, batch: AttentionBatch) -> Callable[[int, Tensor], Tensor]:
         heads = self.shape.num_heads
         kv_heads = self.shape.num_kv_heads
         head_dim = self.shape.head_dim

@@ -16,7 +16,7 @@ from torch import Tensor
 
 from mmserve.backends.accelerator import Accelerator
 from mmserve.backends.base import Replay, SummingLayer
-from mmserve.backends.cache import Batch, CacheShape, KVCache, Read, Write
+from mmserve.backends.cache import AttentionBatch, CacheShape, KVCache, Read, Write
 from mmserve.backends.group import Group
 from mmserve.errors import LoadError
 from mmserve.host.preflight import ASCEND_DEFAULTS, import_torch_npu
@@ -88,7 +88,7 @@ class NpuCache(KVCache):
 
         return write
 
-    def _reader(self, batch: Batch) -> Read:
+    def _reader(self, batch: AttentionBatch) -> Read:
         layout = self._backend.rungs["decode attention" if batch.is_decode else "prefill attention"].split()[
             0
         ]

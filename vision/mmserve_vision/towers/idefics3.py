@@ -8,7 +8,7 @@ import msgspec
 from PIL.Image import Image, Resampling
 from torch import Tensor
 
-from mmserve_vision.kernels import Kernels, Weights
+from mmserve_vision.kernels import Kernels, WeightSource
 from mmserve_vision.siglip import Siglip
 from mmserve_vision.tower import PreparedImage, Resumable, Tower, cut_into_tiles, parse_settings
 from mmserve_vision.vit import VitShape, load_norm, pixel_shuffle
@@ -17,12 +17,12 @@ BOUNDARY = "<fake_token_around_image>"
 OVERVIEW = "<global-img>"
 
 
-class Size(msgspec.Struct, forbid_unknown_fields=True):
+class LongestEdge(msgspec.Struct, forbid_unknown_fields=True):
     longest_edge: Annotated[int, msgspec.Meta(ge=1, le=4096)]
 
 
-class Settings(msgspec.Struct, forbid_unknown_fields=True):
-    size: Size
+class Idefics3Settings(msgspec.Struct, forbid_unknown_fields=True):
+    size: LongestEdge
     do_resize: bool = True
     do_image_splitting: bool = True
 
@@ -48,7 +48,7 @@ class Idefics3Tower(Tower):
     placeholder = "<image>"
 
     def __init__(
-        self, config: Any, preprocessor: Mapping[str, Any], weights: Weights, kernels: Kernels
+        self, config: Any, preprocessor: Mapping[str, Any], weights: WeightSource, kernels: Kernels
     ) -> None:
         vision = config.vision_config
         self._defaults = preprocessor
@@ -68,7 +68,7 @@ class Idefics3Tower(Tower):
         )
 
     def prepare(self, image: Image, overrides: Mapping[str, Any]) -> PreparedImage:
-        settings = parse_settings(Settings, self._defaults, overrides)
+        settings = parse_settings(Idefics3Settings, self._defaults, overrides)
         size = self._tile_size
         tokens = (self._side // self._shuffle) ** 2
         # The reference resamples at every one of these steps; merging them would change the pixels.

@@ -8,7 +8,7 @@ import torch
 from PIL.Image import Image, Resampling
 from torch import Tensor
 
-from mmserve_vision.kernels import Kernels, Weights
+from mmserve_vision.kernels import Kernels, WeightSource
 from mmserve_vision.tower import (
     OptionError,
     PreparedImage,
@@ -41,7 +41,7 @@ PROJECTOR_EPS = 1e-5
 TileCount = Annotated[int, msgspec.Meta(ge=1, le=64)]
 
 
-class Settings(msgspec.Struct, forbid_unknown_fields=True):
+class InternVlSettings(msgspec.Struct, forbid_unknown_fields=True):
     """The preprocessor's word for a tile is "patch"."""
 
     crop_to_patches: bool = True
@@ -63,7 +63,7 @@ class InternVlTower(Tower):
     placeholder = "<IMG_CONTEXT>"
 
     def __init__(
-        self, config: Any, preprocessor: Mapping[str, Any], weights: Weights, kernels: Kernels
+        self, config: Any, preprocessor: Mapping[str, Any], weights: WeightSource, kernels: Kernels
     ) -> None:
         vision = config.vision_config
         require("vision_feature_layer", config.vision_feature_layer, -1)
@@ -102,7 +102,7 @@ class InternVlTower(Tower):
         self._project = load_projector(kernels, projector, ("linear_1", "linear_2"), merged, outputs, outputs)
 
     def prepare(self, image: Image, overrides: Mapping[str, Any]) -> PreparedImage:
-        settings = parse_settings(Settings, self._defaults, overrides)
+        settings = parse_settings(InternVlSettings, self._defaults, overrides)
         size = self._tile_size
         if not (counts := range(settings.min_patches, settings.max_patches + 1)):
             raise OptionError("min_patches is above max_patches; lower it")

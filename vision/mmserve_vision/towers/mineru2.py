@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from PIL.Image import Image, Resampling
 from torch import Tensor
 
-from mmserve_vision.kernels import Kernels, Weights
+from mmserve_vision.kernels import Kernels, WeightSource
 from mmserve_vision.siglip import Siglip
 from mmserve_vision.tower import OptionError, PreparedImage, Resumable, Tower, cut_into_tiles, require
 from mmserve_vision.vit import VitShape, load_projector
@@ -45,7 +45,7 @@ class Mineru2Tower(Tower):
     placeholder = "<image>"
 
     def __init__(
-        self, config: Any, preprocessor: Mapping[str, Any], weights: Weights, kernels: Kernels
+        self, config: Any, preprocessor: Mapping[str, Any], weights: WeightSource, kernels: Kernels
     ) -> None:
         vision = config.vision_config
         require("mm_patch_merge_type", config.mm_patch_merge_type, "spatial_unpad")

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from mmserve_vision.kernels import Kernels, Weights
+from mmserve_vision.kernels import Kernels, WeightSource
 from mmserve_vision.native import NativeTower, rope_theta
 from mmserve_vision.siglip import Siglip
 from mmserve_vision.tower import Resumable, join_rows
@@ -22,7 +22,7 @@ class PaddleOcrVlTower(NativeTower):
     placeholder = "<|IMAGE_PLACEHOLDER|>"
 
     def __init__(
-        self, config: Any, preprocessor: Mapping[str, Any], weights: Weights, kernels: Kernels
+        self, config: Any, preprocessor: Mapping[str, Any], weights: WeightSource, kernels: Kernels
     ) -> None:
         vision = config.vision_config
         super().__init__(vision, preprocessor, DEFAULT_AREA)

@@ -10,7 +10,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from mmserve_vision.kernels import Kernels, Weights
+from mmserve_vision.kernels import Kernels, WeightSource
 from mmserve_vision.native import NativeTower, rope_theta
 from mmserve_vision.tower import PreparedImage, Resumable, join_rows
 from mmserve_vision.vit import LayerNames, PatchEmbedding, Vit, VitShape, Windows, load_norm, load_projector
@@ -24,7 +24,7 @@ class Qwen2VlTower(NativeTower):
     names = LayerNames("norm1", ("attn.qkv",), "attn.proj", "norm2")
 
     def __init__(
-        self, config: Any, preprocessor: Mapping[str, Any], weights: Weights, kernels: Kernels
+        self, config: Any, preprocessor: Mapping[str, Any], weights: WeightSource, kernels: Kernels
     ) -> None:
         vision = config.vision_config
         weights = weights.under("visual.")
@@ -71,7 +71,7 @@ class Qwen25VlTower(Qwen2VlTower):
     names = replace(Qwen2VlTower.names, up=("mlp.gate_proj", "mlp.up_proj"), down="mlp.down_proj")
 
     def __init__(
-        self, config: Any, preprocessor: Mapping[str, Any], weights: Weights, kernels: Kernels
+        self, config: Any, preprocessor: Mapping[str, Any], weights: WeightSource, kernels: Kernels
     ) -> None:
         super().__init__(config, preprocessor, weights, kernels)
         self._window_side = config.vision_config.window_size // self.cell_size  # in cells

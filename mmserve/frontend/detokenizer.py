@@ -4,7 +4,7 @@ from typing import Any
 
 from mmserve.frontend.repetition import LoopGuard
 from mmserve.request import Delta, Logprob, Options, Usage
-from mmserve.runtime.job import Progress, RawLogprobs
+from mmserve.runtime.protocol import Progress, RawLogprobs
 
 INCOMPLETE = "\N{REPLACEMENT CHARACTER}"
 # Bounds the work on a run of invalid bytes, of which only the last few can still become a character.

@@ -3,7 +3,7 @@
 from typing import Any
 
 from mmserve.request import Options
-from mmserve.runtime.job import Prompt
+from mmserve.runtime.protocol import Prompt
 from mmserve.scheduling.drafter import Drafter, Prediction, Vocabulary
 
 SPACE_MARKS = ("Ġ", "▁")  # how byte-level and SentencePiece vocabularies spell a leading space

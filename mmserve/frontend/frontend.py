@@ -20,7 +20,7 @@ from mmserve.frontend.messages import Chat, ImagePart, Message, Source
 from mmserve.frontend.preprocessor import Preprocessor
 from mmserve.frontend.repetition import CHECK_EVERY
 from mmserve.request import Delta, Options, Reply
-from mmserve.runtime.job import EngineRequest, Progress
+from mmserve.runtime.protocol import EngineRequest, Progress
 from mmserve.runtime.startup import EngineInfo
 from mmserve.runtime.worker import Worker
 from mmserve.telemetry.metrics import Metrics

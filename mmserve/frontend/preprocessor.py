@@ -10,7 +10,7 @@ from mmserve.frontend.drafting import DrafterFactory
 from mmserve.frontend.messages import Source
 from mmserve.frontend.prompt import PromptBuilder
 from mmserve.request import Options, parse_options
-from mmserve.runtime.job import EngineRequest
+from mmserve.runtime.protocol import EngineRequest
 from mmserve.runtime.startup import EngineInfo
 from mmserve.scheduling.ngrams import NgramBan
 from mmserve.scheduling.sequence import Sequence

@@ -12,7 +12,7 @@ from mmserve.errors import InvalidRequest
 from mmserve.frontend.messages import Chat, ImagePart, Link, Message, Source, image_parts
 from mmserve.models.families import Model
 from mmserve.request import Options
-from mmserve.runtime.job import Prompt
+from mmserve.runtime.protocol import Prompt
 from mmserve_vision import images
 from mmserve_vision.tower import OptionError, PreparedImage
 

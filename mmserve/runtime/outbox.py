@@ -3,7 +3,7 @@
 import time
 from collections.abc import Callable
 
-from mmserve.runtime.job import Progress, RawLogprobs
+from mmserve.runtime.protocol import Progress, RawLogprobs
 from mmserve.scheduling.sequence import Sequence
 
 

@@ -8,8 +8,8 @@ from itertools import chain
 from torch import Tensor
 
 from mmserve.backends.base import Tuning
-from mmserve.runtime.job import EngineRequest, Progress, RawLogprobs
 from mmserve.runtime.outbox import Outbox
+from mmserve.runtime.protocol import EngineRequest, Progress, RawLogprobs
 from mmserve.runtime.runner import Runner
 from mmserve.runtime.sampler import NOT_A_NUMBER
 from mmserve.runtime.timeline import Timeline

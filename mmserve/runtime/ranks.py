@@ -26,8 +26,8 @@ from mmserve.models.checkpoint import Checkpoint
 from mmserve.models.decoder import Decoder
 from mmserve.models.families import load_decoder
 from mmserve.request import Options
-from mmserve.runtime.job import EngineRequest, Prompt
 from mmserve.runtime.limits import Limits
+from mmserve.runtime.protocol import EngineRequest, Prompt
 from mmserve.runtime.runner import Runner
 from mmserve.scheduling.plan import Plan
 from mmserve.scheduling.sequence import Sequence

@@ -15,8 +15,8 @@ from torch import Tensor
 from mmserve.backends.base import Backend, Replay, run_eagerly
 from mmserve.backends.cache import AttentionBatch, KVCache
 from mmserve.models.decoder import Decoder
-from mmserve.runtime.job import EngineRequest
 from mmserve.runtime.limits import Limits
+from mmserve.runtime.protocol import EngineRequest
 from mmserve.runtime.sampler import Sampler
 from mmserve.runtime.staging import Arena, Fields, Staging
 from mmserve.scheduling.blocks import SCRATCH_BLOCK

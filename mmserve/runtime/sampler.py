@@ -14,7 +14,7 @@ from torch import Tensor
 
 from mmserve.backends.base import Backend
 from mmserve.request import MAX_TOP_LOGPROBS, Options
-from mmserve.runtime.job import EngineRequest, RawLogprobs
+from mmserve.runtime.protocol import EngineRequest, RawLogprobs
 from mmserve.runtime.staging import Fields, Staging
 from mmserve.scheduling.plan import MAX_WIDTH, Plan
 

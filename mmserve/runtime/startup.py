@@ -13,9 +13,9 @@ from mmserve.errors import LoadError
 from mmserve.models.checkpoint import Checkpoint
 from mmserve.models.families import Model, load_model
 from mmserve.runtime.fit import check_split
-from mmserve.runtime.job import Progress
 from mmserve.runtime.limits import Limits, count_blocks, settle_limits
 from mmserve.runtime.pipeline import Pipeline
+from mmserve.runtime.protocol import Progress
 from mmserve.runtime.ranks import Followers, LeadingRunner
 from mmserve.runtime.runner import Runner
 from mmserve.runtime.timeline import Timeline

@@ -6,8 +6,8 @@ import numpy as np
 from PIL import Image
 
 from mmserve.request import MAX_TOP_LOGPROBS, Options
-from mmserve.runtime.job import EngineRequest, Prompt
 from mmserve.runtime.limits import Limits
+from mmserve.runtime.protocol import EngineRequest, Prompt
 from mmserve.runtime.runner import Runner
 from mmserve.scheduling.blocks import SCRATCH_BLOCK
 from mmserve.scheduling.plan import Plan

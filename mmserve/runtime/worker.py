@@ -10,8 +10,8 @@ import torch
 from mmserve.backends import create_backend
 from mmserve.config import EngineConfig
 from mmserve.errors import LoadError
-from mmserve.runtime.job import EngineRequest, Progress
 from mmserve.runtime.pipeline import Pipeline
+from mmserve.runtime.protocol import EngineRequest, Progress
 from mmserve.runtime.ranks import Followers
 from mmserve.runtime.startup import EngineInfo, build_pipeline
 from mmserve.telemetry.metrics import Metrics

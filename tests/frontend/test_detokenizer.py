@@ -7,7 +7,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from mmserve.frontend.detokenizer import ReplyWriter
 from mmserve.request import Options
-from mmserve.runtime.job import Progress
+from mmserve.runtime.protocol import Progress
 from tests.support.checkpoints import tiny_tokenizer
 
 BYTES = tiny_tokenizer(["<doctag>"]).backend_tokenizer

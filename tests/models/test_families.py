@@ -20,7 +20,7 @@ from mmserve.frontend.prompt import PromptBuilder
 from mmserve.models.checkpoint import Checkpoint
 from mmserve.models.families import load_model
 from mmserve.request import Options
-from mmserve.runtime.job import Prompt
+from mmserve.runtime.protocol import Prompt
 from mmserve_vision.encoder import Encoder
 from tests.support.checkpoints import save_idefics3
 from tests.support.families import BUILDERS, save_mineru2

@@ -9,7 +9,7 @@ from mmserve import Engine
 from mmserve.documents.pages.text_layer import predicted_text
 from mmserve.frontend.drafting import DrafterFactory
 from mmserve.request import Options, PredictedContent
-from mmserve.runtime.job import Prompt
+from mmserve.runtime.protocol import Prompt
 from mmserve.scheduling.widths import StepCost
 from tests.support.checkpoints import tiny_tokenizer
 from tests.support.samples import noise_image, random_text, user

@@ -2,22 +2,21 @@
 
 import argparse
 import logging
-import os
 import sys
 from collections.abc import Coroutine
-from dataclasses import fields
 from importlib.metadata import version
 from pathlib import Path
-from typing import Any, get_args, get_type_hints
+from typing import Any
 
 import uvloop
 
 from mmserve.bench.load import BenchError
 from mmserve.bench.run import BenchConfig, bench
 from mmserve.cli import launch_lines
+from mmserve.cli.flags import add_flags, settings
+from mmserve.cli.parse import run_parse
 from mmserve.config import EngineConfig
 from mmserve.documents.batch.settings import DEFAULT_MODEL, ParseConfig
-from mmserve.engine import local_model
 from mmserve.errors import DocumentError, EngineError, LoadError
 from mmserve.host.preflight import import_torch_npu
 from mmserve.server.layout import lay_out
@@ -26,31 +25,6 @@ from mmserve.server.settings import ScaleConfig, ServerConfig
 FAILED = 1
 INCOMPLETE = 3  # argparse has taken 2
 INTERRUPTED = 130
-
-
-def add_flags(parser: argparse.ArgumentParser, config_type: type, title: str) -> None:
-    group = parser.add_argument_group(title)
-    hints = get_type_hints(config_type)
-    for item in fields(config_type):
-        kind, *_ = get_args(hints[item.name]) or [hints[item.name]]
-        flag = "--" + item.name.replace("_", "-")
-        text = item.metadata["help"]
-        text += "" if item.default is None else " (default: %(default)s)"
-        if kind is bool:
-            group.add_argument(flag, action=argparse.BooleanOptionalAction, default=item.default, help=text)
-        elif kind == list[str]:
-            group.add_argument(flag, nargs="+", help=text)
-        else:
-            group.add_argument(
-                flag, type=kind, default=item.default, choices=item.metadata.get("choices"), help=text
-            )
-
-
-def settings(args: argparse.Namespace, config_type: type) -> dict[str, Any]:
-    values = {item.name: getattr(args, item.name) for item in fields(config_type)}
-    if "api_key" in values:
-        values["api_key"] = values["api_key"] or os.environ.get("MMSERVE_API_KEY")
-    return values
 
 
 def run_serve(args: argparse.Namespace) -> Coroutine[Any, Any, bool]:
@@ -75,20 +49,6 @@ def run_serve(args: argparse.Namespace) -> Coroutine[Any, Any, bool]:
         return True
 
     return run()
-
-
-def run_parse(args: argparse.Namespace) -> Coroutine[Any, Any, bool]:
-    """Fetches a checkpoint before the event loop starts, so that Ctrl-C stops the download at once."""
-    from mmserve.documents.batch.run import Batch
-
-    config = ParseConfig(**settings(args, ParseConfig))
-    engine_config = EngineConfig(**settings(args, EngineConfig))
-    batch = Batch(args.inputs, args.output, config)
-    if config.url is None:
-        return batch.run(local_model(config.model or DEFAULT_MODEL, engine_config))
-    if engine_config != EngineConfig():
-        raise DocumentError("engine flags do not reach the server at --url; give them to `mmserve serve`")
-    return batch.run_at(config.url)
 
 
 async def run_bench(args: argparse.Namespace) -> bool:

@@ -9,6 +9,7 @@ from mmserve.backends.cpu.backend import CpuBackend
 from mmserve.backends.cuda import CudaBackend
 from mmserve.backends.group import Group
 from mmserve.backends.npu.backend import NpuBackend, npu_is_present
+from mmserve.backends.portable import PortableBackend
 from mmserve.config import EngineConfig
 from mmserve.errors import LoadError
 
@@ -36,4 +37,11 @@ def create_backend(config: EngineConfig, rank: int = 0, first_card: int = 0) -> 
     dtype = dtype or torch.float32
     # The tuned kernels are float32 only.
     tuned = config.device != "portable" and dtype == torch.float32
-    return (CpuBackend if tuned else Backend)(torch.device("cpu"), dtype, group)
+    return (CpuBackend if tuned else PortableBackend)(torch.device("cpu"), dtype, group)
+
+
+def resolve_dtype(config: EngineConfig) -> str:
+    """The name of the dtype that an engine with these settings computes in. It depends on the card."""
+    if config.dtype != "auto":
+        return config.dtype
+    return str(create_backend(config).dtype).removeprefix("torch.")

@@ -3,7 +3,7 @@
 import gc
 import sys
 import time
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any
@@ -11,9 +11,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from mmserve.backends.base import Backend, Replay, Stamp, Tuning
+from mmserve.backends.base import Replay, Stamp, Tuning, run_eagerly
 from mmserve.backends.cache import CacheShape, KVCache
 from mmserve.backends.group import Group
+from mmserve.backends.torch_layers import TorchLayers
 from mmserve.errors import LoadError
 from mmserve_vision.kernels import Event, SliceLimits
 
@@ -26,7 +27,7 @@ SWITCH_SECONDS = 0.0002
 ORIGIN_LIFE_SECONDS = 10
 
 
-class Accelerator(Backend, ABC):
+class Accelerator(TorchLayers):
     tuning = Tuning(
         block_size=128,
         max_num_seqs=128,
@@ -106,7 +107,7 @@ class Accelerator(Backend, ABC):
         return int(self._api.memory_reserved(self.device.index))
 
     def host_buffer(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
-        return super().host_buffer(shape, dtype).pin_memory()
+        return torch.zeros(shape, dtype=dtype).pin_memory()
 
     def upload(self, tensor: Tensor) -> Tensor:
         # A copy from pageable memory would wait for the stream. torch keeps the pinned one until it is read.
@@ -117,7 +118,7 @@ class Accelerator(Backend, ABC):
 
     def capture(self, run: Callable[[], None], attends: bool) -> Replay:
         if not self.uses_graphs:
-            return super().capture(run, attends)
+            return run_eagerly(run, attends)
         run()  # a kernel loads on its first use, which a capture does not allow
         self.num_captures += 1
         return self._record(run, attends)

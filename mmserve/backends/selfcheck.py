@@ -19,6 +19,7 @@ from torch import Tensor
 
 from mmserve.backends.base import Backend
 from mmserve.backends.group import Group
+from mmserve.backends.portable import PortableBackend
 from mmserve.backends.probes import BETWEEN_RANKS, ModelShapes, Probes
 from mmserve.errors import LoadError
 from mmserve.host.child import Child
@@ -136,7 +137,7 @@ def run_probes(parent: Connection) -> None:
 
 @torch.inference_mode()
 def probe(backend: Backend, shapes: ModelShapes, operation: str) -> tuple[bool, str]:
-    reference = Backend(torch.device("cpu"), torch.float32)
+    reference = PortableBackend(torch.device("cpu"), torch.float32)
     reference.tuning = backend.tuning
     expected = Probes(reference, shapes, backend).by_operation[operation]()
     try:

@@ -8,8 +8,8 @@ import torch
 
 from mmserve import Engine, LoadError
 from mmserve.backends import cuda
-from mmserve.backends.base import Backend
 from mmserve.backends.cache import CacheShape, masked_attention
+from mmserve.backends.portable import PortableBackend
 from mmserve.backends.probes import ModelShapes
 from mmserve.backends.selfcheck import probe
 from tests.backends.npu.parity import assert_close
@@ -18,7 +18,7 @@ from tests.support.checkpoints import save_idefics3
 from tests.support.oracle import Oracle
 
 
-class CudaCacheOnCpu(Backend):
+class CudaCacheOnCpu(PortableBackend):
     tuning = cuda.CudaBackend.tuning
     ladders = cuda.CudaBackend.ladders
 

@@ -9,7 +9,7 @@ from safetensors.torch import load_file, save_file
 
 from benchmarks.shapes import write_shapes
 from mmserve import Engine, LoadError
-from mmserve.backends.base import Backend
+from mmserve.backends.portable import PortableBackend
 from mmserve.models.checkpoint import Checkpoint
 from mmserve.models.families import FAMILIES, load_model
 from mmserve.models.weights import DummyWeights
@@ -33,7 +33,9 @@ def folder(originals, name, tmp_path):
 
 
 def load(folder, load_format="auto"):
-    return load_model(Checkpoint(str(folder)), Backend(torch.device("cpu"), torch.float32), load_format)
+    return load_model(
+        Checkpoint(str(folder)), PortableBackend(torch.device("cpu"), torch.float32), load_format
+    )
 
 
 def edit_json(path, changes):
@@ -155,7 +157,7 @@ def test_full_size_shapes_load(tmp_path, monkeypatch, shapes, billions):
         return torch.empty(shape, device="meta")
 
     monkeypatch.setattr(DummyWeights, "take", take)
-    backend = Backend(torch.device("meta"), torch.bfloat16)
+    backend = PortableBackend(torch.device("meta"), torch.bfloat16)
     model = load_model(Checkpoint(str(write_shapes(shapes, tmp_path))), backend, "dummy")
     assert sum(sizes) / 1e9 == pytest.approx(billions, abs=0.01)
     assert model.tower.prepare(noise_image(1036, 1036), {}).layout == [

@@ -11,8 +11,8 @@ import pytest
 import torch
 
 from mmserve import Engine, LoadError
-from mmserve.backends.base import Backend
 from mmserve.backends.group import Group
+from mmserve.backends.portable import PortableBackend
 from mmserve.models.checkpoint import Checkpoint
 from mmserve.models.families import load_decoder
 from tests.runtime.test_parity import CONVERSATIONS
@@ -66,7 +66,7 @@ async def test_a_vision_model_on_two_ranks(tmp_path):
 
 def test_a_follower_holds_its_part_of_each_matrix_and_no_embeddings(tmp_path):
     def matrix_weights(group):
-        backend = Backend(torch.device("cpu"), torch.float32, group)
+        backend = PortableBackend(torch.device("cpu"), torch.float32, group)
         sizes = []
         backend.place = lambda weight: sizes.append(weight.numel() * (weight.ndim > 1)) or weight
         load_decoder(Checkpoint(str(tmp_path)), backend, "auto")

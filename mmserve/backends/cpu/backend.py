@@ -10,8 +10,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from mmserve.backends.base import QUICK_GELU_SLOPE, Backend
 from mmserve.backends.cache import Attend, AttentionBatch, CacheShape, KVCache
+from mmserve.backends.portable import PortableBackend
+from mmserve.backends.torch_layers import QUICK_GELU_SLOPE
 from mmserve_vision.kernels import Activation, Layer, Norm
 
 # oneDNN compiles a kernel for each new row count, in about 0.4 ms, which a smaller matrix never wins back.
@@ -113,11 +114,11 @@ class CpuCache(KVCache):
         return k.contiguous().flatten(2, 3), v.flatten(2, 3)
 
 
-class CpuBackend(Backend):
+class CpuBackend(PortableBackend):
     name = "cpu"
     cache_type = CpuCache
     # Nothing is captured, and every padded place costs time, so all widths are on offer.
-    tuning = replace(Backend.tuning, block_size=128, draft_widths=(2, 3, 4, 5, 6, 7, 8))
+    tuning = replace(PortableBackend.tuning, block_size=128, draft_widths=(2, 3, 4, 5, 6, 7, 8))
 
     def new_cache(self, shape: CacheShape, num_blocks: int) -> KVCache:
         # Packing the weights leaves holes in the heap, which glibc keeps unless asked.

@@ -4,7 +4,6 @@ import asyncio
 import gc
 import itertools
 import logging
-import os
 import time
 from collections.abc import AsyncGenerator, Callable, Mapping
 from contextlib import aclosing, suppress
@@ -19,6 +18,7 @@ from mmserve.frontend.detokenizer import ReplyWriter
 from mmserve.frontend.messages import Chat, ImagePart, Message, Source
 from mmserve.frontend.preprocessor import Preprocessor
 from mmserve.frontend.repetition import CHECK_EVERY
+from mmserve.host.cores import count_cores
 from mmserve.request import Delta, Options, Reply
 from mmserve.runtime.protocol import EngineRequest, Progress
 from mmserve.runtime.startup import EngineInfo
@@ -31,10 +31,6 @@ logger = logging.getLogger(__name__)
 MAX_WAITING_PIXEL_BYTES = 512 * 2**20
 MAX_POOL_THREADS = 8
 HEARTBEAT_SECONDS = 0.1
-
-
-def count_cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 @dataclass(slots=True)

@@ -14,7 +14,7 @@ from mmserve.backends.cuda import CudaBackend
 from mmserve.backends.npu.backend import NpuBackend, npu_is_present
 from mmserve.config import EngineConfig
 from mmserve.errors import LoadError
-from mmserve.frontend.frontend import count_cores
+from mmserve.host.cores import count_cores
 
 logger = logging.getLogger(__name__)
 

@@ -1,6 +1,7 @@
 """mmserve beside another OpenAI-style server, interleaved, on real pages. See docs/performance.md.
 
-Each section appends its measurements to a log; `report` prints medians and their ratios.
+Each section appends its measurements to a log. `report` pairs each run with its counterpart on the same
+page, and prints the median and range of the ratios.
 """
 
 import argparse
@@ -151,25 +152,44 @@ class Comparison:
                 for number, bodies in enumerate(passes):
                     self.measure(f"launch: {'later' if number else 'first'} pass", case, ours.url, bodies)
 
-    def report(self):
-        values = defaultdict(lambda: defaultdict(list))
-        for line in self.args.log.read_text().splitlines():
-            entry = json.loads(line)
-            label = entry.pop("label")
-            case = entry.pop("case")
-            for measure, value in entry.items():
-                values[label, measure][case].append(value)
-        medians = {}
-        for (label, measure), cases in sorted(values.items()):
-            medians[label, measure] = median(median(runs) for runs in cases.values())
-            runs = [value for runs in cases.values() for value in runs]
-            spread = f"{min(runs):.3f} to {max(runs):.3f}, n={len(runs)}"
-            print(f"{label:24} {measure:17} {medians[label, measure]:8.3f}  ({spread})")
-        for measure, above, below in RATIOS:
-            if (above, measure) in medians and (below, measure) in medians:
-                print(
-                    f"{measure}: {above} / {below} = {medians[above, measure] / medians[below, measure]:.3f}"
-                )
+
+def paired_ratios(entries, measure, above, below):
+    """Each run over the other label's run of the same case in the same round.
+
+    Pages differ in length and the machine's speed drifts, so only such neighbours can be compared.
+    """
+    cases = defaultdict(list)
+    for entry in entries:
+        if entry["label"] in (above, below) and measure in entry:
+            cases[entry["case"]].append(entry)
+    ratios = []
+    for runs in cases.values():
+        # The label that a section measures first opens each of its rounds.
+        opener = runs[0]
+        for run in runs:
+            if run["label"] == opener["label"]:
+                opener = run
+            else:
+                pair = {opener["label"]: opener[measure], run["label"]: run[measure]}
+                ratios.append(pair[above] / pair[below])
+    return ratios
+
+
+def summary(values):
+    return f"{median(values):.3f}  ({min(values):.3f} to {max(values):.3f}, n={len(values)})"
+
+
+def report(log):
+    entries = [json.loads(line) for line in log.read_text().splitlines()]
+    figures = defaultdict(list)
+    for entry in entries:
+        for measure in entry.keys() - {"label", "case"}:
+            figures[entry["label"], measure].append(entry[measure])
+    for (label, measure), values in sorted(figures.items()):
+        print(f"{label:24} {measure:17} {summary(values)}")
+    for measure, above, below in RATIOS:
+        if ratios := paired_ratios(entries, measure, above, below):
+            print(f"{measure}: {above} / {below} = {summary(ratios)}")
 
 
 def main():
@@ -186,7 +206,10 @@ def main():
     parser.add_argument("--repeats", type=int, default=3)
     args = parser.parse_args()
     for section in args.sections:
-        getattr(Comparison(args), section)()
+        if section == "report":
+            report(args.log)
+        else:
+            getattr(Comparison(args), section)()
 
 
 if __name__ == "__main__":

@@ -2,7 +2,7 @@
 
 python -m benchmarks.paced [SCENARIO ...] [--model mineru2.0] [-- more flags for mmserve serve]
 
-The server is the real one, in another process; only the card is modelled (tests/npu/stand_in).
+The server is the real one, in another process; only the card is modelled (tests/backends/npu/stand_in).
 """
 
 import argparse
@@ -135,7 +135,7 @@ class Rig:
             await asyncio.gather(*(client() for _ in range(in_flight)))
 
         before = self.server.metrics()
-        (busy, overrun) = self.read_meter()
+        busy, overrun = self.read_meter()
         started = time.perf_counter()
         uvloop.run(clients())
         seconds = time.perf_counter() - started

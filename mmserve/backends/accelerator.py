@@ -1,4 +1,4 @@
-"""Streams, events, graphs and memory, which `torch.npu` and `torch.cuda` spell alike."""
+"""Streams, events, graphs and memory, for which `torch.npu` and `torch.cuda` have the same API."""
 
 import gc
 import sys
@@ -6,7 +6,7 @@ import time
 from abc import abstractmethod
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -19,12 +19,19 @@ from mmserve.errors import LoadError
 from mmserve_vision.kernels import Event, SliceLimits
 
 ROW_BUCKETS = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 192, 256, 384, 512)
-# Of the memory left after the largest work. The rest is for fragmentation and for outsize images.
+# The KV cache's share of the memory left after the largest work. The rest is for fragmentation and large images.
 CACHE_SHARE = 0.85
 # How long the event loop may keep the device thread from the GIL. Python's 5 ms is several decode steps.
 SWITCH_SECONDS = 0.0002
-# Event times are float32 milliseconds, which lose their precision far from the origin.
+# Events are timed from a reference event, in float32 milliseconds. It is renewed before precision is lost.
 ORIGIN_LIFE_SECONDS = 10
+
+
+class Origin(NamedTuple):
+    """A timed event, and when it fired on the host's clock."""
+
+    event: Any
+    seconds: float
 
 
 class Accelerator(TorchLayers):
@@ -56,7 +63,7 @@ class Accelerator(TorchLayers):
         dtype = dtype or (torch.bfloat16 if self._api.is_bf16_supported() else torch.float16)
         super().__init__(torch.device(self.name, index), dtype, group)
         self._side = self._api.Stream()
-        self._origin: tuple[Any, float] | None = None
+        self._origin: Origin | None = None
 
     def describe(self) -> dict[str, str]:
         free, total = self._api.mem_get_info()
@@ -71,7 +78,7 @@ class Accelerator(TorchLayers):
         threads = torch.get_num_threads()
         sys.setswitchinterval(SWITCH_SECONDS)
         torch.set_num_threads(1)  # the host only copies, and idle OpenMP threads spin
-        gc.freeze()  # a full collection over the imported libraries takes as long as fifty steps
+        gc.freeze()  # a full collection over the imported libraries would stall decode for about fifty steps
         try:
             yield
         finally:
@@ -80,7 +87,7 @@ class Accelerator(TorchLayers):
             sys.setswitchinterval(interval)
 
     def new_cache(self, shape: CacheShape, num_blocks: int) -> KVCache:
-        # Graphs point into one cache and end with it, and a pool cannot be used after its last graph.
+        # A new cache needs new graphs, and a memory pool cannot be used again once its last graph is gone.
         self._graph_pool = self._api.graph_pool_handle()
         return self._allocate_cache(shape, num_blocks)
 
@@ -101,7 +108,7 @@ class Accelerator(TorchLayers):
         num_bytes = min(num_bytes, self._api.mem_get_info()[0] // 2)
         ballast = torch.empty(num_bytes, dtype=torch.uint8, device=self.device)
         run_largest_work()
-        del ballast  # into the allocator's cache
+        del ballast  # the allocator keeps the freed memory for this stream
 
     def reserved_bytes(self) -> int:
         return int(self._api.memory_reserved(self.device.index))
@@ -134,21 +141,20 @@ class Accelerator(TorchLayers):
         return self._recorded(enable_timing=False)
 
     def stamp(self) -> Stamp:
-        if self._origin is None or time.perf_counter() - self._origin[1] > ORIGIN_LIFE_SECONDS:
+        if self._origin is None or time.perf_counter() - self._origin.seconds > ORIGIN_LIFE_SECONDS:
             origin = self._recorded(enable_timing=True)
             origin.synchronize()
-            self._origin = origin, time.perf_counter()
-        return TimedEvent(self._recorded(enable_timing=True), *self._origin)
+            self._origin = Origin(origin, time.perf_counter())
+        return TimedEvent(self._recorded(enable_timing=True), self._origin)
 
     def adopt(self, tensors: list[Tensor], event: Event) -> None:
         stream = self._api.current_stream()
         stream.wait_event(event)
         for tensor in tensors:
-            tensor.record_stream(
-                stream
-            )  # or the side stream could be given its memory while this one reads it
+            # Otherwise the allocator could give the memory back to the side stream while this one reads it.
+            tensor.record_stream(stream)
 
-    def _recorded(self, enable_timing: bool) -> Event:
+    def _recorded(self, *, enable_timing: bool) -> Event:
         event = self._api.Event(enable_timing=enable_timing)
         event.record()
         recorded: Event = event
@@ -156,14 +162,13 @@ class Accelerator(TorchLayers):
 
 
 class TimedEvent:
-    def __init__(self, event: Event, origin: Any, origin_seconds: float) -> None:
+    def __init__(self, event: Event, origin: Origin) -> None:
         self._event = event
         self._origin = origin
-        self._origin_seconds = origin_seconds
 
     def query(self) -> bool:
         return self._event.query()
 
     def seconds(self) -> float:
         self._event.synchronize()
-        return self._origin_seconds + float(self._origin.elapsed_time(self._event)) / 1000
+        return self._origin.seconds + float(self._origin.event.elapsed_time(self._event)) / 1000

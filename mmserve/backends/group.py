@@ -19,7 +19,10 @@ all_gather = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)  # 
 
 @contextmanager
 def new_threads_never_preempt() -> Iterator[None]:
-    """With no core to spare, a gloo thread that preempts on waking more than doubles a collective's time."""
+    """Threads started inside inherit the batch scheduling policy, under which waking preempts nobody.
+
+    With no core to spare, a gloo thread that preempts the computing one more than doubles a collective's time.
+    """
     if sys.platform != "linux" or os.sched_getscheduler(0) != os.SCHED_OTHER:
         yield
         return
@@ -49,7 +52,13 @@ class Group:
         for variable in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
             os.environ.setdefault(variable, loopback)
         with new_threads_never_preempt() if library == "gloo" else nullcontext():
-            dist.init_process_group(library, f"file://{meeting_place}", TIMEOUT, self.size, self.rank)
+            dist.init_process_group(
+                library,
+                init_method=f"file://{meeting_place}",
+                timeout=TIMEOUT,
+                world_size=self.size,
+                rank=self.rank,
+            )
         try:
             yield
         finally:
@@ -62,7 +71,7 @@ class Group:
                 world.abort()
 
     def sum(self, x: Tensor) -> Tensor:
-        """In place."""
+        """All-reduces `x` in place."""
         if self.size > 1:
             dist.all_reduce(x)
         return x
@@ -76,4 +85,4 @@ class Group:
         return parts.view(self.size, *x.shape).transpose(0, 1).flatten(1)
 
 
-ALONE = Group(0, 1)  # never touches torch.distributed
+ALONE = Group(rank=0, size=1)  # never touches torch.distributed

@@ -1,4 +1,4 @@
-"""Small workloads, one for each operation, whose results must agree between a back end and the portable one."""
+"""A small workload for each operation. A back end's results must agree with the portable back end's."""
 
 import math
 from collections.abc import Callable
@@ -10,12 +10,14 @@ from torch import Tensor
 
 from mmserve.backends.base import Backend
 from mmserve.backends.cache import AttentionBatch, CacheShape
+from mmserve.backends.rungs import Operation
 
-NUM_LAYERS = 2  # enough to show a length update that reaches only one
+NUM_LAYERS = 2  # with two, a length update that reaches only the first layer is noticed
 NUM_BLOCKS = 5
-# Out of order; the first starts in the cache's last block, where a padding slot of -1 would wrap round to.
+# The first row starts in the cache's last block, which a padding slot of -1 would overwrite if it wrapped
+# round. The third row is padding.
 BLOCK_TABLE = [[4, 1], [2, 0], [0, 0]]
-BETWEEN_RANKS = ("collectives", "matmul all-reduce")
+BETWEEN_RANKS = (Operation.COLLECTIVES, Operation.MATMUL_ALL_REDUCE)
 
 
 @dataclass(frozen=True)
@@ -23,12 +25,15 @@ class ModelShapes:
     cache: CacheShape
     width: int
     mlp_width: int
-    vision_heads: tuple[int, int] | None  # (count, size)
+    vision_heads: tuple[int, int] | None  # (number of heads, head_dim)
 
 
 class Probes:
     def __init__(self, backend: Backend, shapes: ModelShapes, checked: Backend) -> None:
-        """`backend` is `checked` or its reference, and both get the same inputs. Results are [rows, ...]."""
+        """Runs on `backend`, which is either the one being `checked` or its reference.
+
+        Both get the same inputs, rounded to the checked back end's dtype. Each result is [rows, ...].
+        """
         self._backend = backend
         self._shapes = shapes
         self._rounded_to = checked.dtype
@@ -37,17 +42,17 @@ class Probes:
         model = shapes.cache
         self._shape = CacheShape(NUM_LAYERS, model.num_heads, model.num_kv_heads, model.head_dim)
         self.by_operation: dict[str, Callable[[], list[Tensor]]] = {
-            "RMSNorm": self._rms_norm,
-            "LayerNorm": self._layer_norm,
-            "SwiGLU": lambda: [backend.swiglu(self._input(9, 2 * shapes.mlp_width))],
-            "GELU": self._gelu,
-            "rotary": self._rotary,
-            "KV write": self._kv_write,
-            "vision attention": self._vision_attention,
-            "prefill attention": self._prefill,
-            "decode attention": lambda: self._decode(width=1) + self._decode(width=4),
-            "collectives": self._collectives,
-            "matmul all-reduce": self._matmul_all_reduce,
+            Operation.RMS_NORM: self._rms_norm,
+            Operation.LAYER_NORM: self._layer_norm,
+            Operation.SWIGLU: lambda: [backend.swiglu(self._input(9, 2 * shapes.mlp_width))],
+            Operation.GELU: self._gelu,
+            Operation.ROTARY: self._rotary,
+            Operation.KV_WRITE: self._kv_write,
+            Operation.VISION_ATTENTION: self._vision_attention,
+            Operation.PREFILL_ATTENTION: self._prefill,
+            Operation.DECODE_ATTENTION: lambda: self._decode(width=1) + self._decode(width=4),
+            Operation.COLLECTIVES: self._collectives,
+            Operation.MATMUL_ALL_REDUCE: self._matmul_all_reduce,
         }
 
     def _random(self, *shape: int) -> Tensor:
@@ -101,30 +106,28 @@ class Probes:
     def _vision_attention(self) -> list[Tensor]:
         if not self._shapes.vision_heads:
             return []
-        (heads, head_dim) = self._shapes.vision_heads
+        heads, head_dim = self._shapes.vision_heads
         lengths = [4, 150, 150, 37]
         q, k, v = self._input(sum(lengths), 3, heads, head_dim).unbind(1)
         return [self._backend.segment_attention(q, k, v, lengths, head_dim**-0.5)]
 
-    def _own_part(self, x: Tensor, dim: int) -> Tensor:
-        """A reference is alone, so it gets the whole."""
+    def _shard(self, x: Tensor, dim: int) -> Tensor:
+        """This rank's part of `x`. The reference has one rank, so it gets all of it."""
         return x.chunk(self._backend.group.size, dim)[self._backend.group.rank]
 
     def _matmul_all_reduce(self) -> list[Tensor]:
         inputs = self._num_ranks * self._shapes.mlp_width
-        linear = self._backend.summing_linear(
-            self._own_part(self._random(self._shapes.width, inputs) / 64, 1)
-        )
-        xs = [self._backend.place(self._own_part(self._random(rows, inputs), 1)) for rows in (1, 150)]
+        linear = self._backend.summing_linear(self._shard(self._random(self._shapes.width, inputs) / 64, 1))
+        xs = [self._backend.place(self._shard(self._random(rows, inputs), 1)) for rows in (1, 150)]
         return [linear(x, False) for x in xs]
 
     def _collectives(self) -> list[Tensor]:
-        """The two that a decode step has, replayed on new inputs."""
+        """Captures a decode step's all-reduce and all-gather, and replays them on new inputs."""
         backend = self._backend
         width = self._shapes.width
-        backend.new_cache(self._shape, 1)  # graphs take their memory from beside a cache
-        linear = backend.summing_linear(self._own_part(self._random(width, self._num_ranks * 64), 1))
-        xs = [self._own_part(self._random(3, self._num_ranks * 64), 1) for _ in range(3)]
+        backend.new_cache(self._shape, 1)  # this also creates the graphs' memory pool
+        linear = backend.summing_linear(self._shard(self._random(width, self._num_ranks * 64), 1))
+        xs = [self._shard(self._random(3, self._num_ranks * 64), 1) for _ in range(3)]
         x = backend.place(xs[0])
         total = self._input(3, width)
         joined = self._input(3, self._num_ranks * 64)
@@ -142,7 +145,7 @@ class Probes:
             outputs += [total.clone(), joined.clone()]
         return outputs
 
-    def _batch(self, starts: list[int], lengths: list[int], is_decode: bool) -> AttentionBatch:
+    def _batch(self, starts: list[int], lengths: list[int], *, is_decode: bool) -> AttentionBatch:
         size = self._backend.tuning.block_size
         table = BLOCK_TABLE[: len(starts)]
         spans = [range(start, start + length) for start, length in zip(starts, lengths, strict=True)]
@@ -154,7 +157,12 @@ class Probes:
         indices = self._integers([index for span in spans for index in span])
         kv_lengths = [span.stop for span in spans]
         return AttentionBatch(
-            self._integers(slots), indices, self._integers(table), lengths, kv_lengths, is_decode
+            slots=self._integers(slots),
+            indices=indices,
+            block_table=self._integers(table),
+            query_lengths=lengths,
+            kv_lengths=kv_lengths,
+            is_decode=is_decode,
         )
 
     def _prefill(self) -> list[Tensor]:
@@ -163,7 +171,7 @@ class Probes:
         outputs = []
         first = [cache.block_size - 20, 3]
         for starts, lengths in (([0, 0], first), (first, [50, 1])):
-            attend = cache.begin(self._batch(starts, lengths, False), self._angles(sum(lengths)))
+            attend = cache.begin(self._batch(starts, lengths, is_decode=False), self._angles(sum(lengths)))
             outputs.append(attend(1, self._qkv(sum(lengths))))
         return outputs
 
@@ -173,7 +181,7 @@ class Probes:
         shapes = self._shapes
         cache = backend.new_cache(self._shape, NUM_BLOCKS)
         lengths = [width] * 3
-        batch = self._batch([0, 0, 0], lengths, True)
+        batch = self._batch([0, 0, 0], lengths, is_decode=True)
         batch.slots.fill_(backend.padding_slot)
         batch.kv_lengths = [2 * cache.block_size] * 3
         qkv = self._qkv(3 * width)
@@ -189,14 +197,16 @@ class Probes:
             attend = cache.begin(batch, angles)
             for layer, result in enumerate(results):
                 result.copy_(attend(layer, qkv))
-            dense.copy_(backend.swiglu(norm(x, x)[0]))  # the other fused operators must bear capture too
+            dense.copy_(backend.swiglu(norm(x, x)[0]))  # the other fused operators must survive capture too
 
         replay = backend.capture(step, attends=True)
         for half in (*cache.keys, *cache.values):
             half.copy_(self._input(*half.shape))
         outputs = []
         for advance in accumulate([0, width, width]):
-            staged = self._batch([cache.block_size - width - 1 + advance, 1 + advance, 0], lengths, True)
+            staged = self._batch(
+                [cache.block_size - width - 1 + advance, 1 + advance, 0], lengths, is_decode=True
+            )
             batch.slots.copy_(staged.slots)
             batch.indices.copy_(staged.indices)
             batch.kv_lengths = staged.kv_lengths

@@ -1,18 +1,18 @@
 """Finds, for each operation, the best rung that agrees with the portable path in float32.
 
-The probes run in a child process for each rank, since a kernel that hangs or faults spoils its process's
-hold on the device. The children stop at the first failure, and new ones go on from the rung below.
+The probes run in a child process for each rank, because a process cannot use the device again after a kernel
+has hung or faulted. The children stop at the first failure, and new ones continue from the rung below.
 """
 
 import logging
 import os
 import tempfile
 import time
-from collections.abc import Generator
+from collections.abc import Callable, Generator
 from contextlib import ExitStack, closing, nullcontext
 from dataclasses import dataclass
 from multiprocessing.connection import Connection, wait
-from typing import IO
+from typing import IO, NamedTuple
 
 import torch
 from torch import Tensor
@@ -21,6 +21,7 @@ from mmserve.backends.base import Backend
 from mmserve.backends.group import Group
 from mmserve.backends.portable import PortableBackend
 from mmserve.backends.probes import BETWEEN_RANKS, ModelShapes, Probes
+from mmserve.backends.rungs import WITHOUT_GRAPH, Operation
 from mmserve.errors import LoadError
 from mmserve.host.child import Child
 
@@ -28,7 +29,8 @@ logger = logging.getLogger(__name__)
 
 START_SECONDS = 300  # importing torch and opening the device
 PROBE_SECONDS = 60
-# Of a row's largest value. Rounding stays below a third of this, and a wrong length or mask is far above.
+# Errors are relative to a row's largest value. Rounding stays below a third of the tolerance, and a wrong
+# length or mask is far above it.
 TOLERANCE = {torch.bfloat16: 0.06, torch.float16: 0.01, torch.float32: 0.01}
 
 
@@ -43,10 +45,29 @@ class Finding:
         return f"self-check: {self.operation} ({self.rung}) {self.detail}"
 
 
+class Outcome(NamedTuple):
+    passed: bool
+    detail: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class ProbeOrder:
+    """What a child needs in order to build its rank's back end and probe it."""
+
+    backend_type: Callable[..., Backend]
+    card: int
+    dtype: torch.dtype
+    group: Group
+    rungs: dict[str, str]
+    shapes: ModelShapes
+    operations: list[str]
+    meeting_place: str
+
+
 def self_check(backend: Backend, shapes: ModelShapes) -> list[Finding]:
     """Lowers `backend.rungs` where it has to."""
     findings: list[Finding] = []
-    unused = {"vision attention"} if shapes.vision_heads is None else set()
+    unused = {Operation.VISION_ATTENTION} if shapes.vision_heads is None else set()
     unused.update(BETWEEN_RANKS if backend.group.size == 1 else ())
     pending = [name for name in backend.ladders if name not in unused]
     while pending:
@@ -65,12 +86,12 @@ def step_down(backend: Backend, failure: Finding) -> None:
     lower = [
         rung
         for rung in ladder[ladder.index(failure.rung) + 1 :]
-        if backend.uses_graphs or "graph" not in rung
+        if backend.uses_graphs or rung not in WITHOUT_GRAPH
     ]
     if not lower:
         raise LoadError(f"{failure}, and nothing is left to try; check that driver, toolkit and torch match")
     logger.warning("%s; stepping down to %s", failure, lower[0])
-    if "graph" in failure.rung and "graph" not in lower[0]:
+    if failure.rung in WITHOUT_GRAPH and lower[0] not in WITHOUT_GRAPH:
         backend.stop_using_graphs()
     backend.rungs[failure.operation] = lower[0]
 
@@ -85,58 +106,63 @@ def probe_in_children(
         for rank in range(backend.group.size):
             children.append(child := Child(run_probes, log))
             stack.callback(child.kill)
-            device = (
-                type(backend),
-                backend.device.index + rank,
-                backend.dtype,
-                Group(rank, backend.group.size),
+            order = ProbeOrder(
+                backend_type=type(backend),
+                card=backend.device.index + rank,
+                dtype=backend.dtype,
+                group=Group(rank, backend.group.size),
+                rungs=backend.rungs,
+                shapes=shapes,
+                operations=operations,
+                meeting_place=meeting_place,
             )
-            child.connection.send((device, backend.rungs, shapes, operations, meeting_place))
-        started, detail = hear_all(children, log, START_SECONDS)
+            child.connection.send(order)
+        started, detail = gather_outcomes(children, log, START_SECONDS)
         if not started:
             raise LoadError(
                 f"the self-check {detail} before its first probe; "
                 "if a second process cannot open this card, turn the self-check off"
             )
         for operation in operations:
-            yield Finding(operation, backend.rungs[operation], *hear_all(children, log, PROBE_SECONDS))
+            outcome = gather_outcomes(children, log, PROBE_SECONDS)
+            yield Finding(operation, backend.rungs[operation], passed=outcome.passed, detail=outcome.detail)
 
 
-def hear_all(children: list[Child], log: IO[bytes], seconds: float) -> tuple[bool, str]:
-    """One answer from each, or the first failure, for which the others may be waiting."""
-    unheard = list(children)
+def gather_outcomes(children: list[Child], log: IO[bytes], seconds: float) -> Outcome:
+    """Waits for every rank's outcome, but returns a failure at once: the others may be stuck on that rank."""
+    pending = list(children)
     deadline = time.monotonic() + seconds
-    while unheard:
-        ready = wait([child.connection for child in unheard], deadline - time.monotonic())
+    while pending:
+        ready = wait([child.connection for child in pending], deadline - time.monotonic())
         if not ready:
-            return False, f"hangs (no answer in {seconds} s)"
-        child = next(child for child in unheard if child.connection in ready)
-        unheard.remove(child)
+            return Outcome(passed=False, detail=f"hangs (no answer in {seconds} s)")
+        child = next(child for child in pending if child.connection in ready)
+        pending.remove(child)
         try:
-            passed, detail = child.connection.recv()
+            outcome: Outcome = child.connection.recv()
         except (EOFError, OSError):
             code = child.process.wait()
             log.seek(0)
-            last_words = log.read()[-300:].decode(errors="replace").strip()
-            return False, f"ends its process with code {code} ({last_words})"
-        if not passed:
-            return False, detail
-    return True, detail
+            log_tail = log.read()[-300:].decode(errors="replace").strip()
+            return Outcome(passed=False, detail=f"ends its process with code {code} ({log_tail})")
+        if not outcome.passed:
+            break
+    return outcome
 
 
 def run_probes(parent: Connection) -> None:
-    (backend_type, *device), rungs, shapes, operations, meeting_place = parent.recv()
-    backend = backend_type(*device)
-    backend.rungs = rungs
-    with backend.joined(meeting_place) if backend.group.size > 1 else nullcontext():
-        parent.send((True, "started"))
-        for operation in operations:
-            parent.send(probe(backend, shapes, operation))
-        parent.recv()  # leaving would break the collectives of a slower rank
+    order: ProbeOrder = parent.recv()
+    backend = order.backend_type(index=order.card, dtype=order.dtype, group=order.group)
+    backend.rungs = order.rungs
+    with backend.joined(order.meeting_place) if backend.group.size > 1 else nullcontext():
+        parent.send(Outcome(passed=True, detail="started"))
+        for operation in order.operations:
+            parent.send(probe(backend, order.shapes, operation))
+        parent.recv()  # waits to be killed, because exiting would break a slower rank's collectives
 
 
 @torch.inference_mode()
-def probe(backend: Backend, shapes: ModelShapes, operation: str) -> tuple[bool, str]:
+def probe(backend: Backend, shapes: ModelShapes, operation: str) -> Outcome:
     reference = PortableBackend(torch.device("cpu"), torch.float32)
     reference.tuning = backend.tuning
     expected = Probes(reference, shapes, backend).by_operation[operation]()
@@ -146,12 +172,15 @@ def probe(backend: Backend, shapes: ModelShapes, operation: str) -> tuple[bool, 
             torch.stack([relative_error(*pair) for pair in zip(actual, expected, strict=True)]).max()
         )
     except Exception as failure:  # whatever the driver raises
-        return False, f"fails ({type(failure).__name__}: {' '.join(str(failure).split())[:300]})"
+        message = " ".join(str(failure).split())[:300]
+        return Outcome(passed=False, detail=f"fails ({type(failure).__name__}: {message})")
     passed = error <= TOLERANCE[backend.dtype]
-    return passed, f"{'agrees' if passed else 'disagrees'} with the portable path (error {error:.2g})"
+    return Outcome(
+        passed, f"{'agrees' if passed else 'disagrees'} with the portable path (error {error:.2g})"
+    )
 
 
 def relative_error(actual: Tensor, expected: Tensor) -> Tensor:
-    """The worst row's. NaN if there is a NaN."""
+    """The largest error in any row, relative to that row's largest value. NaN if either tensor has a NaN."""
     difference = (actual.cpu().float() - expected).abs().flatten(1).amax(1)
     return (difference / expected.abs().flatten(1).amax(1).clamp(min=1e-3)).max()

@@ -20,13 +20,13 @@ from mmserve.request import Reply
 from mmserve.telemetry.trace import DECODE, HOST, VISION, Span
 
 NUM_STEPS = 48
-# In a log-probability. Rounding to bfloat16 gives a few tenths in a real model, and a broken kernel several units.
+# Rounding to bfloat16 moves a real model's log-probabilities by a few tenths, and a broken kernel by several units.
 MAX_LOGPROB_ERROR = 1.0
-HOST_BOUND_BELOW = 0.7  # the share of a step for which the device has work
+HOST_BOUND_BELOW = 0.7  # a device that works for less than this share of a step is waiting for the host
 PAGE_SIZES = ((640, 200), (330, 900), (1100, 150))
 
 
-def sample_chat(has_vision: bool, size: tuple[int, int] = PAGE_SIZES[0]) -> Chat:
+def sample_chat(*, has_vision: bool, size: tuple[int, int] = PAGE_SIZES[0]) -> Chat:
     content: list[dict[str, Any]] = [{"type": "text", "text": "Convert code to text."}]
     if has_vision:
         image = Image.new("RGB", size, "white")
@@ -35,8 +35,8 @@ def sample_chat(has_vision: bool, size: tuple[int, int] = PAGE_SIZES[0]) -> Chat
     return parse_messages([{"role": "user", "content": content}], allow_paths=True)
 
 
-class Examination:
-    """An engine that keeps its trace."""
+class TracedEngine:
+    """An engine that keeps its trace, from which the timings are read."""
 
     def __init__(self, model: str, config: EngineConfig) -> None:
         self.frontend = Frontend(model, replace(config, trace=config.trace or os.devnull))
@@ -51,14 +51,14 @@ class Examination:
         return await self.frontend.reply(chat, self.frontend.parse_options(options))
 
     async def ask_for_logits(self) -> Reply:
-        return await self.ask(sample_chat(self.has_vision), 8, logprobs=True, top_logprobs=20)
+        return await self.ask(sample_chat(has_vision=self.has_vision), 8, logprobs=True, top_logprobs=20)
 
     def spans(self, lane: str, name: str, since: float) -> list[Span]:
         spans = list(self.frontend.metrics.trace.spans)
         return [span for span in spans if (span.lane, span.name) == (lane, name) and span.start >= since]
 
     async def time_steps(self) -> tuple[dict[str, str], str]:
-        """The figures, and the verdict."""
+        """Times one stream's decode steps. Returns the figures and the verdict on them."""
         since = time.perf_counter()
         await self.ask(sample_chat(has_vision=False), NUM_STEPS)
         launches = self.spans(HOST, "launch decode", since)
@@ -79,13 +79,16 @@ class Examination:
         for label in ("first pass over new image sizes", "second pass"):
             since = time.perf_counter()
             for size in PAGE_SIZES[1:]:
-                await self.ask(sample_chat(True, size), 1)
+                await self.ask(sample_chat(has_vision=True, size=size), 1)
             figures[label] = milliseconds(time.perf_counter() - since)
         options = self.frontend.parse_options({"temperature": 0, "ignore_eos": True})
         async with aclosing(self.frontend.generate(sample_chat(has_vision=False), options)) as stream:
-            await anext(stream), await anext(stream)
+            await anext(stream)  # empty: the request is valid
+            await anext(stream)  # the first token
             since = time.perf_counter()
-            await asyncio.gather(*(self.ask(sample_chat(True, size), 1) for size in PAGE_SIZES[1:]))
+            await asyncio.gather(
+                *(self.ask(sample_chat(has_vision=True, size=size), 1) for size in PAGE_SIZES[1:])
+            )
         slices = self.spans(VISION, "encode", since)
         gaps = [
             later.start - earlier.start
@@ -113,11 +116,14 @@ def verdict(step: float, launch: float, run: float, is_asynchronous: bool) -> st
 
 
 def compare_logits(ours: Reply, reference: Reply) -> tuple[float, int]:
-    """The largest error in a likely token's log-probability, and the steps compared: up to where they part."""
+    """The largest error in a likely token's log-probability, and the number of steps compared.
+
+    The comparison ends at the first token on which the replies differ.
+    """
     errors: list[float] = []
     for step, expected in zip(ours.logprobs or (), reference.logprobs or (), strict=True):
         found = {item.token_id: item.logprob for item in step.top}
-        floor = min(found.values())  # a token that is missing from our best is at most this likely
+        floor = min(found.values())  # a token that is not among our likeliest is at most this likely
         errors.append(max(abs(found.get(item.token_id, floor) - item.logprob) for item in expected.top[:3]))
         if step.token_id != expected.token_id:
             break
@@ -135,7 +141,7 @@ async def doctor(model: str, config: EngineConfig) -> bool:
     settings = ", ".join(f"{name}={value}" for name, value in asdict(config).items() if value is not None)
     show("Versions", host | {"Python": platform.python_version(), **packages, "settings": settings})
 
-    device = Examination(model, config)
+    device = TracedEngine(model, config)
     try:
         await device.start()
         show("Device", device.loaded.facts)
@@ -158,7 +164,7 @@ async def doctor(model: str, config: EngineConfig) -> bool:
         "overlap": None,
         **sizes,
     }
-    cpu = Examination(model, replace(config, **plain))
+    cpu = TracedEngine(model, replace(config, **plain))
     try:
         await cpu.start()
         reference = await cpu.ask_for_logits()

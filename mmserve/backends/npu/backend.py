@@ -1,10 +1,11 @@
-"""The Ascend back end. It has run on the stand-in under tests/npu, and never on a card."""
+"""The Ascend back end. It has run on the stand-in under tests/backends/npu, and never on a card."""
 
 import importlib
 import logging
 import os
 from collections.abc import Callable, Mapping
 from contextlib import suppress
+from enum import StrEnum
 from functools import cached_property, partial
 from itertools import accumulate
 from typing import Any, ClassVar
@@ -18,6 +19,7 @@ from mmserve.backends.accelerator import Accelerator
 from mmserve.backends.base import Replay, SummingLayer
 from mmserve.backends.cache import AttentionBatch, CacheShape, KVCache, Read, Write
 from mmserve.backends.group import Group
+from mmserve.backends.rungs import Operation, Rung
 from mmserve.errors import LoadError
 from mmserve.host.preflight import ASCEND_DEFAULTS, import_torch_npu
 from mmserve_vision.kernels import Activation, Layer, Norm
@@ -25,7 +27,7 @@ from mmserve_vision.kernels import Activation, Layer, Norm
 logger = logging.getLogger(__name__)
 
 MASK_SIZE = 2048  # the causal mask is this size whatever the lengths
-ALIGN_TO_LAST_KEY = 3  # a `sparse_mode`
+ALIGN_TO_LAST_KEY = 3  # the `sparse_mode` for a causal mask over a sequence that has a history
 MAX_VISION_SEGMENTS = 1000  # in one call
 FUSED_GROUP_SIZES = (2, 4, 8)
 
@@ -37,13 +39,24 @@ REPORTED_SETTINGS = (
     "ASCEND_RT_VISIBLE_DEVICES",
     "ASCEND_HOME_PATH",
 )
-# (variable, the part of its value that is at fault)
+# Settings under which no graph can be captured, as (variable, part of its value).
 CAPTURE_BREAKERS = (
     ("TASK_QUEUE_ENABLE", "2"),
     ("ASCEND_LAUNCH_BLOCKING", "1"),
     ("PYTORCH_NPU_ALLOC_CONF", "pin_memory_expandable_segments:True"),
     ("PYTORCH_ALLOC_CONF", "pin_memory_expandable_segments:True"),
 )
+
+
+class Layout(StrEnum):
+    TND = "TND"  # [tokens, heads, head_dim], with the sequences packed
+    BSH = "BSH"  # [sequences, tokens, heads * head_dim]
+
+
+LAYOUTS: dict[str, Layout] = {
+    **dict.fromkeys((Rung.TND, Rung.TND_GRAPH, Rung.TND_EAGER), Layout.TND),
+    **dict.fromkeys((Rung.BSH, Rung.BSH_GRAPH, Rung.BSH_EAGER), Layout.BSH),
+}
 
 
 def npu_is_present() -> bool:
@@ -78,33 +91,36 @@ class NpuCache(KVCache):
         return self._backend.rotation(angles)
 
     def writer(self, slots: Tensor) -> Write:
-        if self._backend.rungs["KV write"] == "portable":
+        if self._backend.rungs[Operation.KV_WRITE] == Rung.PORTABLE:
             return super().writer(slots)
 
         def write(layer: int, k: Tensor, v: Tensor) -> None:
             caches = self.keys[layer], self.values[layer]
-            # The default mode is another layout.
+            # The default `cache_mode` expects a tiled cache, which ours is not.
             torch.ops.npu.npu_scatter_pa_kv_cache(k, v.contiguous(), *caches, slots, cache_mode="Norm")
 
         return write
 
     def _reader(self, batch: AttentionBatch) -> Read:
-        layout = self._backend.rungs["decode attention" if batch.is_decode else "prefill attention"].split()[
-            0
+        rung = self._backend.rungs[
+            Operation.DECODE_ATTENTION if batch.is_decode else Operation.PREFILL_ATTENTION
         ]
-        if layout == "portable":
+        layout = LAYOUTS.get(rung)
+        if layout is None:
             return super()._reader(batch)
         lengths = batch.query_lengths
         kv_lengths = batch.kv_lengths
         table = batch.block_table
-        if layout == "TND":
-            attention = self._attention("TND", table, list(accumulate(lengths)), kv_lengths, is_causal=True)
+        if layout is Layout.TND:
+            attention = self._attention(layout, table, list(accumulate(lengths)), kv_lengths, is_causal=True)
             return lambda layer, q: attention(q, *self._pages[layer])[0].flatten(1)
         # BSH takes sequences of one length: all of a decode step, or one prompt at a time.
         count = len(lengths) if batch.is_decode else 1
         groups = [slice(first, first + count) for first in range(0, len(lengths), count)]
         calls = [
-            self._attention("BSH", table[rows], lengths[rows], kv_lengths[rows], lengths[rows.start] > 1)
+            self._attention(
+                layout, table[rows], lengths[rows], kv_lengths[rows], is_causal=lengths[rows.start] > 1
+            )
             for rows in groups
         ]
         sizes = [sum(lengths[rows]) for rows in groups]
@@ -119,11 +135,17 @@ class NpuCache(KVCache):
         return read
 
     def _attention(
-        self, layout: str, table: Tensor, query_lengths: list[int], kv_lengths: list[int], is_causal: bool
+        self,
+        layout: Layout,
+        table: Tensor,
+        query_lengths: list[int],
+        kv_lengths: list[int],
+        *,
+        is_causal: bool,
     ) -> Callable[[Tensor, Tensor, Tensor], tuple[Tensor, Tensor]]:
         return partial(
             torch.ops.npu.npu_fused_infer_attention_score,
-            input_layout=layout,
+            input_layout=layout.value,
             num_heads=self.shape.num_heads,
             num_key_value_heads=self.shape.num_kv_heads,
             scale=self.shape.head_dim**-0.5,
@@ -140,16 +162,25 @@ class NpuBackend(Accelerator):
     name = "npu"
     collectives = "hccl"
     visibility_variable = "ASCEND_RT_VISIBLE_DEVICES"
-    padding_slot = -1  # the KV write skips it
+    padding_slot = -1  # the KV write skips a token with this slot
     ladders: ClassVar[Mapping[str, tuple[str, ...]]] = {
-        **dict.fromkeys(
-            ("RMSNorm", "LayerNorm", "SwiGLU", "GELU", "rotary", "KV write", "vision attention"),
-            ("fused", "portable"),
+        Operation.RMS_NORM: (Rung.FUSED, Rung.PORTABLE),
+        Operation.LAYER_NORM: (Rung.FUSED, Rung.PORTABLE),
+        Operation.SWIGLU: (Rung.FUSED, Rung.PORTABLE),
+        Operation.GELU: (Rung.FUSED, Rung.PORTABLE),
+        Operation.ROTARY: (Rung.FUSED, Rung.PORTABLE),
+        Operation.KV_WRITE: (Rung.FUSED, Rung.PORTABLE),
+        Operation.VISION_ATTENTION: (Rung.FUSED, Rung.PORTABLE),
+        Operation.PREFILL_ATTENTION: (Rung.TND, Rung.BSH, Rung.PORTABLE),
+        Operation.DECODE_ATTENTION: (
+            Rung.TND_GRAPH,
+            Rung.BSH_GRAPH,
+            Rung.TND_EAGER,
+            Rung.BSH_EAGER,
+            Rung.PORTABLE_EAGER,
         ),
-        "prefill attention": ("TND", "BSH", "portable"),
-        "decode attention": ("TND graph", "BSH graph", "TND eager", "BSH eager", "portable eager"),
-        "collectives": ("graph", "eager"),
-        "matmul all-reduce": ("fused", "portable"),
+        Operation.COLLECTIVES: (Rung.GRAPH, Rung.EAGER),
+        Operation.MATMUL_ALL_REDUCE: (Rung.FUSED, Rung.PORTABLE),
     }
 
     def __init__(self, index: int, dtype: torch.dtype | None, group: Group) -> None:
@@ -167,8 +198,9 @@ class NpuBackend(Accelerator):
         self._api.set_compile_mode(jit_compile=False)
         # Internal formats route operators down an older path, which cannot be captured.
         self._api.config.allow_internal_format = False
-        if group.size not in FUSED_GROUP_SIZES:
-            self.rungs["matmul all-reduce"] = "portable"
+        # The fused all-reduce needs the communicator's name, which torch gives only through a private method.
+        if group.size not in FUSED_GROUP_SIZES or not hasattr(dist.ProcessGroup, "_get_backend"):
+            self.rungs[Operation.MATMUL_ALL_REDUCE] = Rung.PORTABLE
         for name, fault in CAPTURE_BREAKERS:
             if fault in os.environ.get(name, "").replace(" ", ""):
                 logger.warning("%s=%s breaks graph capture, so decode will be slow; unset it", name, fault)
@@ -189,7 +221,7 @@ class NpuBackend(Accelerator):
 
         def linear(x: Tensor, is_decode: bool) -> Tensor:
             # The fused kernel hides the transfer behind a long product, and Huawei advises against it for decode.
-            if is_decode or self.rungs["matmul all-reduce"] == "portable":
+            if is_decode or self.rungs[Operation.MATMUL_ALL_REDUCE] == Rung.PORTABLE:
                 return self.group.sum(F.linear(x, weight))
             out: Tensor = torch.ops.npu.npu_mm_all_reduce_base(x, transposed, self._communicator)
             return out
@@ -207,7 +239,7 @@ class NpuBackend(Accelerator):
         if name == "gelu_tanh":
             return plain
         fused = torch.ops.npu.npu_gelu if name == "gelu" else torch.ops.npu.npu_fast_gelu
-        return lambda x: plain(x) if self.rungs["GELU"] == "portable" else fused(x)
+        return lambda x: plain(x) if self.rungs[Operation.GELU] == Rung.PORTABLE else fused(x)
 
     def layer_norm(self, weight: Tensor, bias: Tensor, eps: float) -> Norm:
         plain = super().layer_norm(weight, bias, eps)
@@ -215,9 +247,11 @@ class NpuBackend(Accelerator):
         beta = self.place(bias)
 
         def norm(x: Tensor, residual: Tensor | None = None) -> tuple[Tensor, Tensor]:
-            if residual is None or self.rungs["LayerNorm"] == "portable":
+            if residual is None or self.rungs[Operation.LAYER_NORM] == Rung.PORTABLE:
                 return plain(x, residual)
-            normalised, _, _, total = torch.ops.npu.npu_add_layer_norm(x, residual, gamma, beta, eps, True)
+            normalised, _, _, total = torch.ops.npu.npu_add_layer_norm(
+                x, residual, gamma, beta, eps, additional_output=True
+            )
             return normalised, total
 
         return norm
@@ -227,7 +261,7 @@ class NpuBackend(Accelerator):
         gamma = self.place(weight)
 
         def norm(x: Tensor, residual: Tensor | None = None) -> tuple[Tensor, Tensor]:
-            if self.rungs["RMSNorm"] == "portable":
+            if self.rungs[Operation.RMS_NORM] == Rung.PORTABLE:
                 return plain(x, residual)
             if residual is None:
                 return torch.ops.npu.npu_rms_norm(x, gamma, eps)[0], x
@@ -237,13 +271,13 @@ class NpuBackend(Accelerator):
         return norm
 
     def swiglu(self, gate_up: Tensor) -> Tensor:
-        if self.rungs["SwiGLU"] == "portable":
+        if self.rungs[Operation.SWIGLU] == Rung.PORTABLE:
             return super().swiglu(gate_up)
         out: Tensor = torch.ops.npu.npu_swiglu(gate_up)
         return out
 
     def rotation(self, angles: Tensor) -> Layer:
-        if self.rungs["rotary"] == "portable":
+        if self.rungs[Operation.ROTARY] == Rung.PORTABLE:
             return super().rotation(angles)
         both_halves = angles.repeat(1, 2)[None, :, None]  # [1, T, 1, D]
         cos = both_halves.cos().to(self.dtype)
@@ -251,8 +285,8 @@ class NpuBackend(Accelerator):
         return lambda x: torch.ops.npu.npu_rotary_mul(x.unsqueeze(0), cos, sin).squeeze(0)
 
     def segment_attention(self, q: Tensor, k: Tensor, v: Tensor, lengths: list[int], scale: float) -> Tensor:
-        """The training kernel, because it takes the head sizes of 72 and 80 that the other one refuses."""
-        if self.rungs["vision attention"] == "portable" or len(lengths) > MAX_VISION_SEGMENTS:
+        """Uses the training kernel, because packed inference attention refuses head sizes 72 and 80."""
+        if self.rungs[Operation.VISION_ATTENTION] == Rung.PORTABLE or len(lengths) > MAX_VISION_SEGMENTS:
             return super().segment_attention(q, k, v, lengths, scale)
         ends = list(accumulate(lengths))
         out: Tensor = torch.ops.npu.npu_fusion_attention(

@@ -28,7 +28,7 @@ async def parse_page(client, model, pdf, index, slots):
             model=model,
             messages=[{"role": "user", "content": content}],
             temperature=0,
-            # The PDF's own text makes decoding faster, and never changes the reply.
+            # The PDF's own text makes decoding faster. It is not part of the prompt.
             prediction={"type": "content", "content": page.get_textpage().get_text_range()},
             extra_body={"skip_special_tokens": False},
         )

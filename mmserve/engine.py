@@ -3,20 +3,20 @@
 import asyncio
 import json
 import os
-from collections.abc import AsyncGenerator, AsyncIterator, Mapping, Sequence
-from contextlib import aclosing, asynccontextmanager
-from functools import partial
+from collections.abc import AsyncGenerator, Mapping, Sequence
+from contextlib import aclosing
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
 from PIL.Image import Image
 
 from mmserve.config import EngineConfig
-from mmserve.documents.client import Chat, Model
-from mmserve.documents.formats.markups import MARKUPS, choose_markup
-from mmserve.documents.reader import Reader
+from mmserve.documents.formats.markups import ModelHints, choose_markup
+from mmserve.documents.pages.document import FileDocument, ImageDocument, parse_page_ranges
+from mmserve.documents.parser import collect_pages
+from mmserve.documents.reader import PageReader
 from mmserve.documents.render.report import ParsedPage
-from mmserve.errors import EngineError
+from mmserve.errors import DocumentError, EngineError
 from mmserve.frontend.messages import parse_messages
 from mmserve.host.preflight import import_torch_npu
 from mmserve.request import Delta, Reply
@@ -96,9 +96,19 @@ class Engine:
     ) -> list[ParsedPage]:
         """The pages of a PDF or an image, as `mmserve parse` reads them. Raises `DocumentError`."""
         self._started().parse_options(options)  # so that a bad option raises, and does not flag every page
-        markup = choose_markup(markup, prompt, *telltales(self._model))
-        reader = Reader(partial(ask, self), MARKUPS[markup], prompt, options)
-        return await reader.parse(source if isinstance(source, Image) else Path(source), pages, password)
+        chosen = choose_markup(markup, prompt, await asyncio.to_thread(checkpoint_hints, self._model))
+        reader = PageReader(self, chosen, prompt=prompt, options=options)
+        if isinstance(source, Image):
+            return await collect_pages(
+                reader, await asyncio.to_thread(ImageDocument, source, chosen.resolution)
+            )
+        ranges = parse_page_ranges(pages)
+        try:
+            path = Path(source).expanduser()
+            document = await asyncio.to_thread(FileDocument, path, chosen.resolution, password)
+            return await collect_pages(reader, document, ranges)
+        except DocumentError as error:
+            raise DocumentError(f"{source}: {error}") from error
 
     def _started(self) -> "Frontend":
         if self._frontend is None:
@@ -112,36 +122,20 @@ class Engine:
         return self._frontend
 
 
-async def ask(engine: Engine, messages: Messages, options: Mapping[str, Any]) -> tuple[str, str]:
-    reply = await engine.chat(messages, **options)
-    return reply.text, reply.finish_reason
-
-
-def telltales(name: str) -> tuple[list[str], str]:
-    """The names and the type of a checkpoint that is already on this machine."""
+def checkpoint_hints(model: str) -> ModelHints:
+    """Reads a checkpoint that is already on this machine, in a folder or in the hub's cache."""
     from huggingface_hub import try_to_load_from_cache
 
-    folder = Path(name).expanduser().resolve()
-    config = folder / "config.json" if folder.is_dir() else try_to_load_from_cache(name, "config.json")
-    model_type = (
-        json.loads(Path(config).read_bytes()).get("model_type") if isinstance(config, str | Path) else ""
+    folder = Path(model).expanduser().resolve()
+
+    def read(name: str) -> bytes:
+        path = folder / name if folder.is_dir() else try_to_load_from_cache(model, name)
+        return Path(path).read_bytes() if isinstance(path, str | Path) and Path(path).is_file() else b"{}"
+
+    return ModelHints(
+        names=[model, str(folder)] if folder.is_dir() else [model],
+        model_type=json.loads(read("config.json")).get("model_type") or "",
+        has_doctags_tokens=any(
+            b'"<doctag>"' in read(name) for name in ("tokenizer_config.json", "tokenizer.json")
+        ),
     )
-    return [name, str(folder)] if folder.is_dir() else [name], model_type or ""
-
-
-def local_model(name: str, config: EngineConfig) -> Model:
-    """Describes a checkpoint to `mmserve parse`, which loads it only if there is a page to read."""
-    import_torch_npu()
-    from mmserve.models.checkpoint import Checkpoint
-
-    folder = Checkpoint(name).folder
-
-    @asynccontextmanager
-    async def start() -> AsyncIterator[Chat]:
-        async with Engine(folder, **vars(config)) as engine:
-            yield partial(ask, engine)
-
-    files = sorted(path for path in folder.iterdir() if path.is_file())
-    stamps = [(path.name, path.stat().st_size, path.stat().st_mtime_ns) for path in files]
-    # No other setting can change a reply that ends by itself.
-    return Model(*telltales(name), [stamps, config.dtype, config.load_format], start)

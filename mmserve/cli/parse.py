@@ -6,20 +6,44 @@ from typing import Any
 
 from mmserve.cli.flags import settings
 from mmserve.config import EngineConfig
+from mmserve.documents.batch.models import ModelSource, remote_source
+from mmserve.documents.batch.run import ParseRun
 from mmserve.documents.batch.settings import DEFAULT_MODEL, ParseConfig
-from mmserve.engine import local_model
+from mmserve.engine import Engine, checkpoint_hints
 from mmserve.errors import DocumentError
+from mmserve.host.preflight import import_torch_npu
 
 
 def run_parse(args: argparse.Namespace) -> Coroutine[Any, Any, bool]:
     """Fetches a checkpoint before the event loop starts, so that Ctrl-C stops the download at once."""
-    from mmserve.documents.batch.run import Batch
-
     config = ParseConfig(**settings(args, ParseConfig))
     engine_config = EngineConfig(**settings(args, EngineConfig))
-    batch = Batch(args.inputs, args.output, config)
+    run = ParseRun(args.inputs, args.output, config)
     if config.url is None:
-        return batch.run(local_model(config.model or DEFAULT_MODEL, engine_config))
+        return run.run(local_source(config.model or DEFAULT_MODEL, engine_config))
     if engine_config != EngineConfig():
         raise DocumentError("engine flags do not reach the server at --url; give them to `mmserve serve`")
-    return batch.run_at(config.url)
+
+    async def run_at(url: str) -> bool:
+        async with remote_source(url, config) as source:
+            return await run.run(source)
+
+    return run_at(config.url)
+
+
+def local_source(name: str, config: EngineConfig) -> ModelSource:
+    import_torch_npu()
+    # Imported late: these load torch, which a run against a URL does not need.
+    from mmserve.backends import resolve_dtype
+    from mmserve.models.checkpoint import Checkpoint
+
+    folder = Checkpoint(name).folder
+    files = sorted(path for path in folder.iterdir() if path.is_file())
+    stamps = [(path.name, path.stat().st_size, path.stat().st_mtime_ns) for path in files]
+    return ModelSource(
+        hints=checkpoint_hints(name),
+        start=lambda: Engine(folder, **vars(config)),
+        # Other settings change only the speed, or whether a reply is cut off, which flags its page.
+        fingerprint=[stamps, resolve_dtype(config), config.load_format],
+        legacy_fingerprint=[stamps, "auto", config.load_format] if config.dtype == "auto" else None,
+    )

@@ -1,66 +1,71 @@
-"""Questions about one page's images, to a model in this process or behind a URL."""
+"""What this package needs of a model, and the requests that one page makes of it."""
 
 import asyncio
-from collections.abc import Awaitable, Callable, Coroutine, Iterable, Mapping
-from contextlib import AbstractAsyncContextManager
-from dataclasses import dataclass
-from typing import Any, TypeVar
+from collections.abc import AsyncIterator, Mapping, Sequence
+from contextlib import asynccontextmanager
+from typing import Any, Protocol
 
 from PIL.Image import Image
 
 from mmserve.documents.blocks import Reading
 from mmserve.errors import EngineError, InvalidRequest
 
-T = TypeVar("T")
-# From messages and options to the reply's text and finish reason. Images are PIL's.
-Chat = Callable[[list[dict[str, Any]], dict[str, Any]], Awaitable[tuple[str, str]]]
+Messages = Sequence[Mapping[str, Any]]
 
 
-@dataclass
-class Model:
-    names: list[str]  # the most telling first
-    model_type: str  # empty if unknown
-    identity: object  # JSON that changes when the model's replies might
-    start: Callable[[], AbstractAsyncContextManager[Chat]]  # not called if every page is already stored
+class ChatReply(Protocol):
+    @property
+    def text(self) -> str: ...
+
+    @property
+    def finish_reason(self) -> str: ...
 
 
-async def together(work: Iterable[Coroutine[Any, Any, T]]) -> list[T]:
-    """Like `asyncio.gather`, but a failure cancels the rest."""
+class ChatModel(Protocol):
+    """An `Engine` or a `RemoteModel`. The images in `messages` are PIL's."""
+
+    async def chat(self, messages: Messages, **options: Any) -> ChatReply: ...
+
+
+@asynccontextmanager
+async def task_group() -> AsyncIterator[asyncio.TaskGroup]:
+    """A `TaskGroup` that raises its first failure as it is, so that callers can catch it by type."""
     try:
         async with asyncio.TaskGroup() as group:
-            tasks = [group.create_task(item) for item in work]
+            yield group
     except ExceptionGroup as failures:
         raise failures.exceptions[0] from None
-    return [task.result() for task in tasks]
 
 
-class Asker:
-    """Notes each request's problem in `reading`, so that one bad crop does not lose the page."""
+class PageClient:
+    """Sends one page's requests. It notes a failure in `reading`, so that one bad crop does not lose the page."""
 
-    def __init__(self, chat: Chat, system: str, options: Mapping[str, Any], overrides: Mapping[str, Any]):
+    def __init__(
+        self, model: ChatModel, *, system: str, defaults: Mapping[str, Any], overrides: Mapping[str, Any]
+    ) -> None:
         self.reading = Reading()
-        self._chat = chat
+        self._model = model
         self._system = system
-        self._options = options
+        self._defaults = defaults
         self._overrides = overrides
 
-    async def ask(self, image: Image, prompt: str, **options: Any) -> str:
+    async def request(self, image: Image, prompt: str, **options: Any) -> str:
         content = [{"type": "image", "image": image}, {"type": "text", "text": prompt}]
         messages: list[dict[str, Any]] = [{"role": "system", "content": self._system}] if self._system else []
-        options = {"temperature": 0, **self._options, **options, **self._overrides}
+        messages.append({"role": "user", "content": content})
+        options = {"temperature": 0, **self._defaults, **options, **self._overrides}
+        options = {name: value for name, value in options.items() if value is not None}
+        # Reserve a place, so that replies stay in the order of their requests.
         index = len(self.reading.raw)
-        self.reading.raw.append("")  # in the order asked, whichever is answered first
+        self.reading.raw.append("")
         try:
-            text, finish_reason = await self._chat(
-                [*messages, {"role": "user", "content": content}],
-                {name: value for name, value in options.items() if value is not None},
-            )
+            reply = await self._model.chat(messages, **options)
         except (InvalidRequest, EngineError) as error:
             self.reading.problems.append(f"failed: {error}")
             return ""
-        if finish_reason == "length":
+        if reply.finish_reason == "length":
             self.reading.problems.append("was cut off, at the token limit or in a loop")
-        elif finish_reason != "stop":
-            self.reading.problems.append(f"was cut off by the server ({finish_reason})")
-        self.reading.raw[index] = text
-        return text
+        elif reply.finish_reason != "stop":
+            self.reading.problems.append(f"was cut off by the server ({reply.finish_reason})")
+        self.reading.raw[index] = reply.text
+        return reply.text

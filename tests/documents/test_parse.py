@@ -1,5 +1,6 @@
 """`mmserve parse`, mostly against scripted replies."""
 
+import hashlib
 import json
 import shutil
 import signal
@@ -324,6 +325,45 @@ def test_changed_weights_are_noticed(tiny_vlm, tmp_path, capsys):
     assert "0 kept" in summary() and "1 kept" in summary()
     (folder / "model.safetensors").touch()
     assert "0 kept" in summary()
+
+
+def test_the_key_holds_the_resolved_dtype_and_old_pages_are_kept(
+    tiny_vlm, tmp_path, out, capsys, monkeypatch
+):
+    source = save_pages(tmp_path / "a.png", 1)
+    options = {"max_tokens": None, "logit_bias": {str(tiny_tokenizer().eos_token_id): 100}}
+
+    def summary(*flags):
+        arguments = ["parse", source, "-o", out, "--model", tiny_vlm, "--device", "cpu", *flags]
+        assert cli.main([*map(str, arguments), "--extra-body", json.dumps(options)]) == 0
+        return capsys.readouterr().err
+
+    assert "0 kept" in summary()
+    # The key exactly as version 0.1.0 made it.
+    stamps = [
+        (path.name, path.stat().st_size, path.stat().st_mtime_ns) for path in sorted(tiny_vlm.iterdir())
+    ]
+    settings = json.dumps([[stamps, "auto", "auto"], "doctags", None, options], sort_keys=True)
+    key = hashlib.sha256((hashlib.sha256(source.read_bytes()).hexdigest() + settings).encode()).hexdigest()
+    with closing(sqlite3.connect(out / ".mmserve/pages.sqlite")) as store, store:
+        store.execute("UPDATE pages SET key = ?", [key])
+        written = {"key": key, "numbers": [1], "files": ["a.md"]}
+        store.execute("UPDATE outputs SET written = ?", [json.dumps(written).encode()])
+    (out / "a.md").write_text("corrected")
+    assert "1 kept" in summary() and "1 kept" in summary("--dtype", "float32")
+    assert (out / "a.md").read_text() == "corrected"
+    monkeypatch.setattr("mmserve.backends.resolve_dtype", lambda config: "bfloat16")
+    assert "0 kept" in summary()
+
+
+def test_a_model_that_never_learnt_doctags_gets_no_docling_prompt(tiny_vlm, parse, model, tmp_path, capsys):
+    folder = shutil.copytree(tiny_vlm, tmp_path / "model")
+    for path in folder.glob("tokenizer*.json"):
+        path.write_text(path.read_text().replace("<doctag>", "<unused>"))
+    assert cli.main(["parse", str(SAMPLE_PDF), "-o", "out", "--model", str(folder), "--device", "cpu"]) == 1
+    model.root = "/srv/docling/SmolVLM-256M-Instruct"
+    assert parse(SAMPLE_PDF) == 1
+    assert capsys.readouterr().err.count("there is no built-in prompt") == 2
 
 
 def test_the_stand_alone_example(model):

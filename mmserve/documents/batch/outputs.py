@@ -11,9 +11,9 @@ from typing import BinaryIO
 
 import msgspec
 
-from mmserve.documents.batch.store import FIGURES_SUFFIX, STORE_FOLDER, SUFFIXES, Store, Written
+from mmserve.documents.batch.store import FIGURES_SUFFIX, STORE_FOLDER, SUFFIXES, OutputRecord, Store
 from mmserve.documents.blocks import Reading
-from mmserve.documents.pages.document import Document
+from mmserve.documents.pages.document import FileDocument
 from mmserve.documents.render import report
 from mmserve.documents.render.markdown import page_markdown
 from mmserve.errors import DocumentError
@@ -21,9 +21,9 @@ from mmserve.errors import DocumentError
 JSON_VERSION = 1
 
 
-@dataclass
-class Job:
-    document: Document
+@dataclass(kw_only=True)
+class DocumentJob:
+    document: FileDocument
     numbers: list[int]  # of the pages wanted
     pending: set[int]  # those that the model has yet to read
     key: str  # of its pages in the store
@@ -31,7 +31,7 @@ class Job:
 
 
 @contextmanager
-def appearing_whole(folder: Path, name: str) -> Iterator[BinaryIO]:
+def atomic_write(folder: Path, name: str) -> Iterator[BinaryIO]:
     partial = folder / STORE_FOLDER / f"{uuid.uuid4().hex}.partial"
     try:
         with partial.open("wb") as file:
@@ -44,7 +44,7 @@ def appearing_whole(folder: Path, name: str) -> Iterator[BinaryIO]:
         partial.unlink(missing_ok=True)
 
 
-def draw_page(folder: Path, job: Job, number: int, reading: Reading, as_html: bool) -> str:
+def draw_page(folder: Path, job: DocumentJob, number: int, reading: Reading, *, as_html: bool) -> str:
     """Saves the page's figures and names them in their blocks. Returns its HTML, if that is wanted."""
     figures = [block for block in reading.blocks if block.type == "figure"]
     image = None
@@ -56,12 +56,12 @@ def draw_page(folder: Path, job: Job, number: int, reading: Reading, as_html: bo
     for index, block in enumerate(figures, 1):
         if image and (figure := report.crop_figure(image, block)):
             block.file = f"{job.name}{FIGURES_SUFFIX}/page-{number}-{index}.png"
-            with appearing_whole(folder, block.file) as file:
+            with atomic_write(folder, block.file) as file:
                 figure.save(file, "PNG")
     return report.page_html(number, image, reading) if as_html else ""
 
 
-async def write_outputs(store: Store, job: Job, kinds: set[str]) -> list[int]:
+async def write_outputs(store: Store, job: DocumentJob, kinds: set[str]) -> list[int]:
     """Returns the numbers of the pages that are not whole."""
     folder = store.folder
     before = store.written(job.name)
@@ -72,11 +72,13 @@ async def write_outputs(store: Store, job: Job, kinds: set[str]) -> list[int]:
     }
     if (before.key, before.numbers) == (job.key, job.numbers) and present >= {*names.values(), *before.files}:
         return []
-    store.set_written(job.name, Written(files=before.files))  # in case we are killed among the files
+    store.set_written(
+        job.name, OutputRecord(files=before.files)
+    )  # a run killed from here on writes them again
     made = list(names.values())
     flagged = []
     with ExitStack() as stack:
-        files = {kind: stack.enter_context(appearing_whole(folder, name)) for kind, name in names.items()}
+        files = {kind: stack.enter_context(atomic_write(folder, name)) for kind, name in names.items()}
 
         def write(kind: str, text: str) -> None:
             if kind in files:
@@ -91,7 +93,10 @@ async def write_outputs(store: Store, job: Job, kinds: set[str]) -> list[int]:
         for number in job.numbers:
             reading = store.get(job.key, number)
             assert reading
-            write("html", await asyncio.to_thread(draw_page, folder, job, number, reading, "html" in files))
+            write(
+                "html",
+                await asyncio.to_thread(draw_page, folder, job, number, reading, as_html="html" in files),
+            )
             if markdown := page_markdown(number, reading):
                 write("markdown", ("\n" if files["markdown"].tell() else "") + markdown + "\n")
             blocks = [{"page": number, **msgspec.to_builtins(block)} for block in reading.blocks]
@@ -104,5 +109,5 @@ async def write_outputs(store: Store, job: Job, kinds: set[str]) -> list[int]:
         (folder / stale).unlink()
     with suppress(OSError):
         (folder / (job.name + FIGURES_SUFFIX)).rmdir()  # only if it is now empty
-    store.set_written(job.name, Written("" if flagged else job.key, job.numbers, made))
+    store.set_written(job.name, OutputRecord(key="" if flagged else job.key, numbers=job.numbers, files=made))
     return flagged

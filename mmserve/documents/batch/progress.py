@@ -13,7 +13,7 @@ def printable(text: str) -> str:
     return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
 
 
-class Tally:
+class ProgressReporter:
     def __init__(self) -> None:
         self._console = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
         self._bar = Progress(
@@ -21,8 +21,10 @@ class Tally:
         )
         self._started = time.monotonic()
         self._num_to_read = 0
-        self.num_read = self.num_reused = self.num_written = 0
-        self.troubles: list[str] = []
+        self.num_read = 0
+        self.num_reused = 0
+        self.num_written = 0
+        self.problems: list[str] = []
 
     def say(self, text: str) -> None:
         self._console.print(printable(text))
@@ -45,25 +47,25 @@ class Tally:
             self.say(f"{self.num_read}/{self._num_to_read} {pace}")
 
     def skip(self, path: Path, reason: object) -> None:
-        self.troubles.append(f"{path}: not parsed: {reason}")
-        self.say(self.troubles[-1])
+        self.problems.append(f"{path}: not parsed: {reason}")
+        self.say(self.problems[-1])
 
     def written(self, path: Path, target: Path, flagged: list[int]) -> None:
         self.num_written += 1
         self.say(f"{path} -> {target}")
         if flagged:
-            self.troubles.append(f"{path}: not whole: page {', '.join(map(str, flagged))}")
+            self.problems.append(f"{path}: not whole: page {', '.join(map(str, flagged))}")
 
-    def close(self, is_finished: bool) -> None:
+    def close(self, *, is_finished: bool) -> None:
         if self._console.is_terminal:
             self._bar.stop()
         pace = f" at {self._pages_per_s():.3g} pages/s" if self.num_read else ""
         self.say(
             f"{self.num_written} document(s) written; {self.num_read} page(s) read{pace}, "
-            f"{self.num_reused} kept from earlier runs; {len(self.troubles)} document(s) with problems"
+            f"{self.num_reused} kept from earlier runs; {len(self.problems)} document(s) with problems"
         )
-        for trouble in self.troubles:
-            self.say(f"  {trouble}")
+        for problem in self.problems:
+            self.say(f"  {problem}")
         if not is_finished and self.num_read + self.num_reused:
             self.say("Stopped early. Finished pages are kept: run the same command to resume.")
 

@@ -4,21 +4,20 @@ import asyncio
 import hashlib
 import json
 import sqlite3
-from collections.abc import Iterator
-from contextlib import closing, nullcontext
-from functools import partial
+from contextlib import aclosing, closing
 from pathlib import Path
 
-from mmserve.documents.batch.outputs import Job, write_outputs
-from mmserve.documents.batch.progress import Tally
+from mmserve.documents.batch.models import ModelSource
+from mmserve.documents.batch.outputs import DocumentJob, write_outputs
+from mmserve.documents.batch.progress import ProgressReporter
 from mmserve.documents.batch.settings import ParseConfig
 from mmserve.documents.batch.sources import find_documents
 from mmserve.documents.batch.store import Store
-from mmserve.documents.client import Model, together
-from mmserve.documents.formats.markups import MARKUPS, choose_markup
-from mmserve.documents.pages.document import Document, parse_page_ranges
-from mmserve.documents.reader import Reader
-from mmserve.documents.remote import RemoteModel, connect
+from mmserve.documents.client import task_group
+from mmserve.documents.formats.markups import Markup, choose_markup
+from mmserve.documents.pages.document import FileDocument, parse_page_ranges, select_pages
+from mmserve.documents.parser import parse_pages
+from mmserve.documents.reader import PageReader
 from mmserve.errors import DocumentError
 
 
@@ -27,82 +26,82 @@ def file_digest(path: Path) -> str:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
-class Batch:
+class ParseRun:
     def __init__(self, inputs: list[Path], folder: Path, config: ParseConfig) -> None:
-        """Checks what it can before a model is fetched, so that a slip of the keyboard costs no waiting."""
+        """Checks the arguments before a model is fetched, so that a typo is reported at once."""
         self._ranges = parse_page_ranges(config.pages)
         self._options = config.options
         self._paths = find_documents(inputs)
         self._folder = folder
         self._config = config
         self._kinds = {"markdown", *(kind for kind in ("json", "raw", "html") if getattr(config, kind))}
-        self._tally = Tally()
+        self._progress = ProgressReporter()
 
-    async def run_at(self, url: str) -> bool:
-        async with connect(url, self._config.api_key, self._config.timeout) as client:
-            remote = RemoteModel(client, self._config.retries)
-            listed = await remote.find(self._config.model)
-            # A server that names its checkpoint may move to another address without losing our work.
-            identity = [listed.id, listed.root or str(client.base_url)]
-            names = list(filter(None, [listed.root, listed.id]))
-            return await self.run(
-                Model(names, "", identity, lambda: nullcontext(partial(remote.chat, listed.id)))
-            )
-
-    async def run(self, model: Model) -> bool:
+    async def run(self, source: ModelSource) -> bool:
         """True if every page of every document came out whole."""
         config = self._config
         is_finished = False
-        markup = choose_markup(config.markup, config.prompt, model.names, model.model_type)
-        self._markup = MARKUPS[markup]
-        settings = json.dumps([model.identity, markup, config.prompt, self._options], sort_keys=True)
+        markup = choose_markup(config.markup, config.prompt, source.hints)
         with closing(Store(self._folder)) as self._store:
             try:
-                jobs = [job for path in self._paths if (job := await self._plan(path, settings))]
+                jobs = [job for path in self._paths if (job := await self._plan(path, source, markup))]
                 for job in jobs:
                     if not job.pending:
                         await self._write(job)
                 if any(job.pending for job in jobs):
-                    async with model.start() as chat:
-                        await self._read_all(jobs, Reader(chat, self._markup, config.prompt, self._options))
+                    async with source.start() as model:
+                        reader = PageReader(model, markup, prompt=config.prompt, options=self._options)
+                        await self._read_all(jobs, reader)
                 is_finished = True
             except sqlite3.Error as error:
                 raise DocumentError(
                     f"pages cannot be kept in {self._folder} ({error}); check its disk"
                 ) from None
             finally:
-                self._tally.close(is_finished)
-        return not self._tally.troubles
+                self._progress.close(is_finished=is_finished)
+        return not self._progress.problems
 
-    async def _plan(self, path: Path, settings: str) -> Job | None:
+    async def _plan(self, path: Path, source: ModelSource, markup: Markup) -> DocumentJob | None:
         try:
-            document = await asyncio.to_thread(Document, path, self._markup.resolution, self._config.password)
-            numbers = document.select(self._ranges)
+            document = await asyncio.to_thread(FileDocument, path, markup.resolution, self._config.password)
+            numbers = select_pages(document, self._ranges)
             digest = await asyncio.to_thread(file_digest, path)
         except (DocumentError, OSError) as error:
-            self._tally.skip(path, error)
+            self._progress.skip(path, error)
             return None
-        key = hashlib.sha256((digest + settings).encode()).hexdigest()
+        key = self._resume_key(digest, source.fingerprint, markup)
+        if source.legacy_fingerprint:
+            self._store.rename_key(old=self._resume_key(digest, source.legacy_fingerprint, markup), new=key)
         pending = set(numbers) - self._store.whole_pages(key)
-        self._tally.num_reused += len(numbers) - len(pending)
-        return Job(document, numbers, pending, key, self._store.claim_name(path, digest))
+        self._progress.num_reused += len(numbers) - len(pending)
+        name = self._store.claim_name(path, digest)
+        return DocumentJob(document=document, numbers=numbers, pending=pending, key=key, name=name)
 
-    async def _read_all(self, jobs: list[Job], reader: Reader) -> None:
-        """The workers draw on one queue of all documents' pages, and each holds one page at a time."""
+    def _resume_key(self, digest: str, fingerprint: object, markup: Markup) -> str:
+        """Stores hold this hash, so a change to its form makes users read all their pages again."""
+        settings = json.dumps([fingerprint, markup.name, self._config.prompt, self._options], sort_keys=True)
+        return hashlib.sha256((digest + settings).encode()).hexdigest()
 
-        async def work(queue: Iterator[tuple[Job, int]]) -> None:
-            for job, number in queue:
-                reading = (await reader.read_from(job.document, number))[1]
-                self._store.put(job.key, number, reading)
-                self._tally.page_read(job.document.path, number, reading.problems)
-                job.pending.remove(number)
+    async def _read_all(self, jobs: list[DocumentJob], reader: PageReader) -> None:
+        """Pages of all documents are in flight together, and files are written while the model goes on."""
+        concurrency = self._config.concurrency
+        job_of: dict[object, DocumentJob] = {job.document: job for job in jobs}
+        wanted = ((job.document, number) for job in jobs for number in sorted(job.pending))
+        write_slots = asyncio.Semaphore(concurrency)
+        self._progress.start(sum(len(job.pending) for job in jobs))
+        async with (
+            task_group() as writes,
+            aclosing(parse_pages(reader, wanted, concurrency=concurrency)) as pages,
+        ):
+            async for document, page in pages:
+                job = job_of[document]
+                self._store.put(job.key, page.number, page.reading)
+                self._progress.page_read(job.document.path, page.number, page.problems)
+                job.pending.remove(page.number)
                 if not job.pending:
-                    await self._write(job)
+                    await write_slots.acquire()
+                    writes.create_task(self._write(job)).add_done_callback(lambda _: write_slots.release())
 
-        self._tally.start(sum(len(job.pending) for job in jobs))
-        queue = ((job, number) for job in jobs for number in sorted(job.pending))
-        await together(work(queue) for _ in range(self._config.concurrency))
-
-    async def _write(self, job: Job) -> None:
+    async def _write(self, job: DocumentJob) -> None:
         flagged = await write_outputs(self._store, job, self._kinds)
-        self._tally.written(job.document.path, self._folder / f"{job.name}.md", flagged)
+        self._progress.written(job.document.path, self._folder / f"{job.name}.md", flagged)

@@ -6,11 +6,10 @@ from typing import Any
 
 from mmserve.config import check_settings, setting
 from mmserve.documents.formats.markups import MARKUPS
+from mmserve.documents.parser import PAGES_IN_FLIGHT
 from mmserve.errors import DocumentError
 
 DEFAULT_MODEL = "ibm-granite/granite-docling-258M"
-# Enough to fill a batch; each holds a rendered page in memory.
-PAGES_IN_FLIGHT = 16
 
 
 def parse_extra_body(text: str) -> dict[str, Any]:
@@ -29,7 +28,9 @@ class ParseConfig:
     api_key: str | None = setting(None, "bearer key for --url; default: $MMSERVE_API_KEY")
     pages: str | None = setting(None, "such as 1-3,7; default: all")
     password: str | None = setting(None, "opens encrypted PDFs")
-    markup: str = setting("auto", "what the model writes; auto goes by its name", choices=("auto", *MARKUPS))
+    markup: str = setting(
+        "auto", "what the model writes; auto goes by its tokens and name", choices=("auto", *MARKUPS)
+    )
     prompt: str | None = setting(None, "text sent with each page; default: the markup's own")
     max_tokens: int | None = setting(
         None, "most tokens in a reply; default: the rest of the context", above=0

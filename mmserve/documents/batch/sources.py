@@ -10,7 +10,7 @@ SUFFIXES = {".pdf", ".png", ".jpg", ".jpeg", ".webp", ".tif", ".tiff", ".bmp", "
 
 
 def is_document(path: Path) -> bool:
-    """Figures from an earlier run are not: the output folder may lie inside an input folder."""
+    """Leaves out the figures of an earlier run, since the output folder may lie inside an input folder."""
     is_figure = path.parent.name.endswith(FIGURES_SUFFIX) and (path.parent.parent / STORE_FOLDER).is_dir()
     return path.suffix.lower() in SUFFIXES and not path.is_dir() and not is_figure
 

@@ -16,7 +16,7 @@ STORE_FOLDER = ".mmserve"
 FIGURES_SUFFIX = "_figures"
 SUFFIXES = {"markdown": ".md", "json": ".json", "raw": ".raw.txt", "html": ".html"}
 MAX_NAME_BYTES = 200
-# A page's key covers the file's bytes, the model and the options, so a change finds nothing stored.
+# A page's key is a hash of the file's bytes, the model and the options.
 SCHEMA = f"""
 BEGIN IMMEDIATE;
 CREATE TABLE IF NOT EXISTS pages (key TEXT, number INT, whole INT, reading BLOB, PRIMARY KEY (key, number));
@@ -29,7 +29,7 @@ COMMIT;
 """
 
 
-class Written(msgspec.Struct):
+class OutputRecord(msgspec.Struct):
     """What a document's output files were last made from."""
 
     key: str = ""  # empty unless every page was whole
@@ -61,6 +61,15 @@ class Store:
     def whole_pages(self, key: str) -> set[int]:
         return {row[0] for row in self._db.execute("SELECT number FROM pages WHERE key = ? AND whole", [key])}
 
+    def rename_key(self, *, old: str, new: str) -> None:
+        """Moves pages to a new key. Their output files stay up to date, and so are not written again."""
+        with self._db:
+            moved = self._db.execute("UPDATE OR IGNORE pages SET key = ? WHERE key = ?", [new, old]).rowcount
+        if moved:
+            query = "SELECT name FROM outputs WHERE instr(CAST(written AS TEXT), ?)"
+            for [name] in self._db.execute(query, [old]).fetchall():
+                self.set_written(name, msgspec.structs.replace(self.written(name), key=new))
+
     def get(self, key: str, number: int) -> Reading | None:
         row = self._db.execute(
             "SELECT reading FROM pages WHERE key = ? AND number = ?", [key, number]
@@ -70,10 +79,10 @@ class Store:
     def put(self, key: str, number: int, reading: Reading) -> None:
         """A second try that fares worse does not replace the first."""
 
-        def merit(attempt: Reading) -> tuple[bool, int]:
+        def rank(attempt: Reading) -> tuple[bool, int]:
             return not attempt.problems, sum(map(len, attempt.raw))
 
-        if (earlier := self.get(key, number)) and merit(earlier) > merit(reading):
+        if (earlier := self.get(key, number)) and rank(earlier) > rank(reading):
             return
         with self._db:
             row = [key, number, not reading.problems, msgspec.json.encode(reading)]
@@ -95,12 +104,15 @@ class Store:
                 folded = unicodedata.normalize("NFC", name).casefold()  # as some file systems compare
                 query = "SELECT name, source, digest FROM outputs WHERE folded_name = ?"
                 if owner := self._db.execute(query, [folded]).fetchone():
-                    has_moved = owner[2] == digest and not (self.folder / os.fsdecode(owner[1])).exists()
+                    owner_name, owner_source, owner_digest = owner
+                    has_moved = (
+                        owner_digest == digest and not (self.folder / os.fsdecode(owner_source)).exists()
+                    )
                     if has_moved:
                         self._db.execute(
                             "UPDATE outputs SET source = ? WHERE folded_name = ?", [source, folded]
                         )
-                        return str(owner[0])
+                        return str(owner_name)
                 elif not any(
                     (self.folder / (name + end)).exists() for end in (*SUFFIXES.values(), FIGURES_SUFFIX)
                 ):
@@ -108,11 +120,11 @@ class Store:
             self._db.execute("INSERT INTO outputs VALUES (?, ?, ?, ?, '{}')", [folded, name, source, digest])
             return name
 
-    def written(self, name: str) -> Written:
+    def written(self, name: str) -> OutputRecord:
         [data] = self._db.execute("SELECT written FROM outputs WHERE name = ?", [name]).fetchone()
-        return msgspec.json.decode(data, type=Written)
+        return msgspec.json.decode(data, type=OutputRecord)
 
-    def set_written(self, name: str, written: Written) -> None:
+    def set_written(self, name: str, written: OutputRecord) -> None:
         with self._db:
             self._db.execute(
                 "UPDATE outputs SET written = ? WHERE name = ?", [msgspec.json.encode(written), name]

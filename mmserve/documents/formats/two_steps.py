@@ -1,7 +1,7 @@
 """MinerU2.5's protocol: ask for the layout, then for each block's crop.
 
-mineru-vl-utils does the cropping and mends formulas. The requests are ours, so that they go to
-either kind of model and a reply that was cut off is noticed.
+mineru-vl-utils does the cropping and mends formulas. We send the requests ourselves, so that
+they can go to an engine or a URL, and so that a reply that was cut off is noticed.
 """
 
 import asyncio
@@ -11,7 +11,7 @@ from loguru import logger
 from mineru_vl_utils.mineru_client import DEFAULT_PROMPTS, DEFAULT_SAMPLING_PARAMS, MinerUClientHelper
 
 from mmserve.documents.blocks import Block
-from mmserve.documents.client import Asker, together
+from mmserve.documents.client import PageClient, task_group
 from mmserve.documents.formats.mineru import make_blocks
 from mmserve.documents.pages.document import Page
 
@@ -44,35 +44,37 @@ def lies_in(inner: Any, outer: Any) -> bool:
     return inner is not outer and bool(left <= x <= right and top <= y <= bottom)
 
 
-async def read_in_two_steps(page: Page, asker: Asker) -> list[Block]:
+async def read_in_two_steps(page: Page, client: PageClient) -> list[Block]:
     helper = make_helper()
     overview = await asyncio.to_thread(helper.prepare_for_layout, page.image)
-    reply = await asker.ask(overview, DEFAULT_PROMPTS["[layout]"])
+    reply = await client.request(overview, DEFAULT_PROMPTS["[layout]"])
     layout = helper.parse_layout_output(reply)
     if reply.replace("<|im_end|>", "").strip() and not layout:
-        asker.reading.problems.append(
+        client.reading.problems.append(
             "has no layout; check that the model is MinerU2.5 and keeps special tokens"
         )
-    # Without the pictures, which the helper would otherwise fold into a table that holds them.
+    # Pictures are left out: the helper would fold one that lies in a table into that table.
     written = [block for block in layout if block.type not in PICTURES]
     crops, prompts, samplings, indices = await asyncio.to_thread(
         helper.prepare_for_extract, page.image, written
     )
-    replies = await together(
-        asker.ask(
-            crop,
-            prompt,
-            presence_penalty=sampling.presence_penalty,
-            frequency_penalty=sampling.frequency_penalty,
-            prediction=page.as_prediction(),
-        )
-        for crop, prompt, sampling in zip(crops, prompts, samplings, strict=True)
-    )
-    for index, text in zip(indices, replies, strict=True):
+    async with task_group() as group:
+        replies = [
+            group.create_task(
+                client.request(
+                    crop,
+                    prompt,
+                    presence_penalty=sampling.presence_penalty,
+                    frequency_penalty=sampling.frequency_penalty,
+                    prediction=page.as_prediction(),
+                )
+            )
+            for crop, prompt, sampling in zip(crops, prompts, samplings, strict=True)
+        ]
+    for index, task in zip(indices, replies, strict=True):
         # A table is kept from the helper, which would turn it into HTML.
-        written[index]["otsl" if written[index].type == "table" else "content"] = text.removesuffix(
-            "<|im_end|>"
-        )
+        field = "otsl" if written[index].type == "table" else "content"
+        written[index][field] = task.result().removesuffix("<|im_end|>")
     layout = helper.post_process(layout)
     lists = [block for block in layout if block.type == "list"]
     blocks: list[Block] = []

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Protocol
 
 import pypdfium2 as pdfium
 from PIL import Image
@@ -27,7 +28,7 @@ def is_strip(width: float, height: float) -> bool:
     return height > max(4 * width, 2560)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Resolution:
     dpi: int = 144
     max_side: int = 4096
@@ -73,7 +74,7 @@ def parse_page_ranges(text: str | None) -> list[range] | None:
 
 
 @contextmanager
-def explaining_failures() -> Iterator[None]:
+def as_document_errors() -> Iterator[None]:
     try:
         yield
     except pdfium.PdfiumError as error:
@@ -86,14 +87,41 @@ def explaining_failures() -> Iterator[None]:
         raise DocumentError(f"it cannot be read ({error.strerror or error})") from error
 
 
-class Document:
+class Document(Protocol):
+    num_pages: int
+
+    def render(self, number: int) -> Page:
+        """Pages count from 1. Raises `DocumentError`."""
+
+
+def select_pages(document: Document, ranges: list[range] | None) -> list[int]:
+    numbers = [n for n in range(1, document.num_pages + 1) if not ranges or any(n in r for r in ranges)]
+    if not numbers:
+        raise DocumentError(f"it has {document.num_pages} page(s), and none of them is in --pages")
+    return numbers
+
+
+class ImageDocument:
+    """An image in memory, as a document of one page."""
+
+    num_pages = 1
+
+    def __init__(self, image: Image.Image, resolution: Resolution) -> None:
+        with as_document_errors():
+            self._page = image_page(1, image, resolution)
+
+    def render(self, number: int) -> Page:
+        return self._page
+
+
+class FileDocument:
     """Opens its file anew for each page: PDFium keeps all that it has read until the file is closed."""
 
     def __init__(self, path: Path, resolution: Resolution, password: str | None = None) -> None:
         self.path = path
         self._resolution = resolution
         self._password = password
-        with explaining_failures():
+        with as_document_errors():
             self._stamp = self._read_stamp()
             with path.open("rb") as file:
                 head = file.read(1024)
@@ -109,14 +137,8 @@ class Document:
                     # Only a TIFF's frames are pages; other formats' are animation or previews.
                     self.num_pages = getattr(image, "n_frames", 1) if self._is_tiff else 1
 
-    def select(self, ranges: list[range] | None) -> list[int]:
-        numbers = [n for n in range(1, self.num_pages + 1) if not ranges or any(n in r for r in ranges)]
-        if not numbers:
-            raise DocumentError(f"it has {self.num_pages} page(s), and none of them is in --pages")
-        return numbers
-
     def render(self, number: int) -> Page:
-        with explaining_failures():
+        with as_document_errors():
             if self._read_stamp() != self._stamp:
                 raise DocumentError("the file changed while it was being parsed; run again")
             return self._render_pdf(number) if self._is_pdf else self._render_image(number)
@@ -131,16 +153,15 @@ class Document:
             try:
                 pdf = pdfium.PdfDocument(self.path)
             except pdfium.PdfiumError:
-                # Only now: a file that needs no password refuses one that is meant for its neighbours.
+                # The password is tried second: a file that needs none refuses one meant for other files.
                 pdf = pdfium.PdfDocument(self.path, self._password)
             with closing(pdf):
                 yield pdf
 
     def _open_image(self) -> Image.Image:
         if not self._is_tiff:
-            return images.open_image(
-                self.path.read_bytes(), sys.maxsize
-            )  # each frame's size is checked later
+            # The size is checked when the page is drawn.
+            return images.open_image(self.path.read_bytes(), sys.maxsize)
         with images.decoding():
             return Image.open(self.path, formats=["TIFF"])  # not from bytes: it may hold a thousand pages
 
@@ -172,5 +193,5 @@ def image_page(number: int, image: Image.Image, resolution: Resolution) -> Page:
 
 def read_pages(path: Path) -> Iterator[Page]:
     """Every page, at 144 dpi."""
-    document = Document(path, Resolution())
-    return map(document.render, document.select(None))
+    document = FileDocument(path, Resolution())
+    return map(document.render, select_pages(document, None))

@@ -11,7 +11,7 @@ SENTENCE_ENDS = (".", "!", "?", ":", '."', ".”", ".)")
 
 
 def ends_block(previous: str, line: str, following: str) -> bool:
-    """Judged from the text alone: a wrong guess costs one step, so geometry would not repay its trouble."""
+    """Uses no geometry, since a wrong guess costs only one decode step."""
     if following[0].islower():
         return False
     fullness = len(line) / max(len(previous), len(line), len(following))

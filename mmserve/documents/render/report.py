@@ -3,15 +3,17 @@
 import io
 from dataclasses import dataclass, field
 from html import escape
+from typing import Self
 
 import pybase64
+from msgspec.structs import asdict
 from PIL.Image import Image
 
 from mmserve.documents.blocks import Block, Reading
 from mmserve.documents.formats.otsl import html_table
 from mmserve.documents.render.markdown import BULLET, NUMBERED, page_markdown
 
-PREVIEW_SIZE = (1100, 60_000)  # a JPEG ends at 65,500
+PREVIEW_SIZE = (1100, 60_000)  # a JPEG's side cannot pass 65,500 pixels
 COLOURS = {
     "heading": "#c2410c",
     "table": "#047857",
@@ -115,9 +117,17 @@ class ParsedPage:
     raw: list[str] = field(repr=False)
     problems: list[str]
 
+    @classmethod
+    def from_reading(cls, number: int, image: Image | None, reading: Reading) -> Self:
+        return cls(number=number, image=image, **asdict(reading))
+
+    @property
+    def reading(self) -> Reading:
+        return Reading(blocks=self.blocks, raw=self.raw, problems=self.problems)
+
     @property
     def markdown(self) -> str:
-        return page_markdown(self.number, Reading(self.blocks, self.raw, self.problems))
+        return page_markdown(self.number, self.reading)
 
     def _repr_html_(self) -> str:
-        return STYLE + page_html(self.number, self.image, Reading(self.blocks, self.raw, self.problems))
+        return STYLE + page_html(self.number, self.image, self.reading)

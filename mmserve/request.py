@@ -18,7 +18,7 @@ MIN_TEMPERATURE = 1e-5
 FinishReason = Literal["stop", "length"]
 Int64 = Annotated[int, Meta(ge=-(2**63), le=2**63 - 1)]
 Count = Annotated[int, Meta(ge=0, le=2**31 - 1)]
-Share = Annotated[float, Meta(ge=0, le=1)]
+Probability = Annotated[float, Meta(ge=0, le=1)]
 Penalty = Annotated[float, Meta(ge=-2, le=2)]
 StopString = Annotated[str, Meta(max_length=1024)]
 T = TypeVar("T")
@@ -46,9 +46,9 @@ class Options(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=T
     max_tokens: Annotated[int, Meta(ge=1)] | None = None
     min_tokens: Count = 0
     temperature: Annotated[float, Meta(ge=0, le=100)] = 1.0
-    top_p: Share = 1.0
+    top_p: Probability = 1.0
     top_k: Annotated[int, Meta(ge=-1, le=2**31 - 1)] = 0
-    min_p: Share = 0.0
+    min_p: Probability = 0.0
     seed: Int64 | None = None
     repetition_penalty: Annotated[float, Meta(ge=0.01, le=100)] = 1.0
     presence_penalty: Penalty = 0.0

@@ -51,7 +51,7 @@ def test_an_interrupt_aborts_the_request(blocking, monkeypatch, call):
         # Ctrl-C comes in place of the device's answer, so the request cannot finish first.
         main = threading.main_thread().ident
         interrupt = threading.Timer(0.05, signal.pthread_kill, [main, signal.SIGINT])
-        patch.setattr(frontend_of(blocking)._worker, "submit", lambda job: interrupt.start())
+        patch.setattr(frontend_of(blocking)._worker, "submit", lambda request: interrupt.start())
         with pytest.raises(KeyboardInterrupt):
             list(blocking.stream(QUESTION, **LONG)) if call == "stream" else blocking.chat(QUESTION, **LONG)
     signal.signal(signal.SIGINT, previous)
@@ -62,7 +62,7 @@ def test_an_interrupt_aborts_the_request(blocking, monkeypatch, call):
 def test_closing_frees_the_model_and_the_threads(tiny_vlm):
     threads = set(threading.enumerate())
     with mmserve.BlockingEngine(tiny_vlm, device="cpu") as engine:
-        decoder = weakref.ref(frontend_of(engine).require_ready()[0].model.decoder)
+        decoder = weakref.ref(frontend_of(engine).require_ready().info.model.decoder)
         engine.parse(noise_image(30, 40), max_tokens=2)
     gc.collect()
     assert decoder() is None

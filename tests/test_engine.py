@@ -10,7 +10,6 @@ import pytest
 import torch
 
 from mmserve import Engine, EngineError, InvalidRequest
-from mmserve.frontend.admission import Admission
 from mmserve.runtime.runner import Runner
 from mmserve_vision.towers.idefics3 import Idefics3Tower
 from tests.support.checkpoints import save_text_model
@@ -99,25 +98,9 @@ async def test_priority_overtakes_the_queue(tiny_vlm):
     assert order.index("urgent") <= 1
 
 
-async def test_admission_pauses_while_pixels_wait_and_resumes_by_rank():
-    admission = Admission(num_threads=1, max_pixel_bytes=10)
-    done = []
-    admission.hold(10)
-    calls = [
-        asyncio.create_task(admission.run((rank, 0), lambda rank=rank: done.append(rank)))
-        for rank in (2, 0, 3, 1)
-    ]
-    await asyncio.sleep(0.05)
-    assert done == []
-    calls.pop().cancel()
-    admission.release(10)
-    await asyncio.gather(*calls)
-    assert done == [0, 2, 3]
-
-
 async def test_nan_fails_one_request_and_poisons_no_other(tiny_vlm, oracle):
     async with Engine(tiny_vlm, device="cpu", overlap=True) as engine:
-        decoder = engine._frontend.require_ready()[0].model.decoder
+        decoder = engine._frontend.require_ready().info.model.decoder
         poison = oracle.tokenizer.convert_tokens_to_ids("Q")
         embed = decoder.embed
         decoder.embed = lambda ids: embed(ids).masked_fill((ids == poison)[:, None], torch.nan)
@@ -189,7 +172,7 @@ async def test_closing_fails_waiters_and_frees_the_model(tiny_vlm):
 
     before = device_threads()
     async with Engine(tiny_vlm, device="cpu", max_num_seqs=1) as engine:
-        decoder = weakref.ref(engine._frontend.require_ready()[0].model.decoder)
+        decoder = weakref.ref(engine._frontend.require_ready().info.model.decoder)
         calls = [asyncio.create_task(engine.chat([user("hi")], ignore_eos=True)) for _ in range(5)]
         await asyncio.sleep(0)
     assert all(

@@ -39,7 +39,7 @@ def test_where_the_time_goes():
 
 
 # The device is kept from hearing of the request, so that it cannot finish before the interrupt.
-HOLD_REQUESTS = "frontend._worker.submit = lambda job: print('asked', flush=True)"
+HOLD_REQUESTS = "frontend._worker.submit = lambda request: print('asked', flush=True)"
 CHECK = """
 del frontend._worker.submit
 reply = {wait} engine.chat(question, max_tokens=3, ignore_eos=True)

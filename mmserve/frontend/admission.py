@@ -4,25 +4,32 @@ import asyncio
 import heapq
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 T = TypeVar("T")
 
 
+class Waiter(NamedTuple):
+    priority: int
+    request_id: int
+    turn: asyncio.Future[None]
+
+
 class Admission:
-    """Runs preprocessing by rank, and pauses it while too many prepared pixels are waiting."""
+    """Runs preprocessing in order of priority, and pauses it while too many prepared pixels are waiting."""
 
     def __init__(self, num_threads: int, max_pixel_bytes: int) -> None:
         self._pool = ThreadPoolExecutor(num_threads, thread_name_prefix="mmserve-pool")
         self._idle_threads = num_threads
         self._free_bytes = max_pixel_bytes
-        self._queue: list[tuple[tuple[int, int], asyncio.Future[None]]] = []
+        self._queue: list[Waiter] = []
         self._closed_because: Exception | None = None
 
-    async def run(self, rank: tuple[int, int], work: Callable[[], T]) -> T:
+    async def run(self, work: Callable[[], T], *, priority: int, request_id: int) -> T:
+        """The lowest priority runs first, and among equals the lowest id."""
         loop = asyncio.get_running_loop()
         turn: asyncio.Future[None] = loop.create_future()
-        heapq.heappush(self._queue, (rank, turn))
+        heapq.heappush(self._queue, Waiter(priority, request_id, turn))
         self._grant_turns()
         try:
             await turn
@@ -30,13 +37,13 @@ class Admission:
             if not turn.cancelled():
                 self._end_turn()
             raise
-        if self._closed_because:  # between the grant of the turn and now
+        if self._closed_because:  # closed since the turn was granted
             raise self._closed_because
         running: Future[T] = self._pool.submit(work)
         try:
             return await asyncio.wrap_future(running)
         finally:
-            # Soon rather than now: the caller first counts the pixels that it has just been given.
+            # Deferred, so that the caller can `hold` its new pixels before the next turn is granted.
             running.add_done_callback(lambda _: loop.is_closed() or loop.call_soon_threadsafe(self._end_turn))
 
     def hold(self, num_bytes: int) -> None:
@@ -48,9 +55,9 @@ class Admission:
 
     def close(self, error: Exception) -> None:
         self._closed_because = error
-        for _, turn in self._queue:
-            if not turn.done():
-                turn.set_exception(error)
+        for waiter in self._queue:
+            if not waiter.turn.done():
+                waiter.turn.set_exception(error)
         self._queue.clear()
         self._pool.shutdown(wait=False)
 
@@ -60,7 +67,7 @@ class Admission:
 
     def _grant_turns(self) -> None:
         while self._queue and self._idle_threads and self._free_bytes > 0:
-            _, turn = heapq.heappop(self._queue)
+            turn = heapq.heappop(self._queue).turn
             if not turn.done():
                 self._idle_threads -= 1
                 turn.set_result(None)

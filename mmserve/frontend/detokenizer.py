@@ -12,11 +12,16 @@ MAX_PENDING_TOKENS = 64
 
 
 class Detokenizer:
-    """Decodes new tokens behind the last ones read, since a token's text can depend on its neighbour."""
+    """Decodes new tokens together with the previous ones, since a token's text can depend on its neighbour.
 
-    def __init__(self, tokenizer: Any, skip_special_tokens: bool, context: list[int]) -> None:
+    tokenizers' `DecodeStream` cannot do this job. It has no flush, so a reply that ends inside a character
+    loses its end. It also decodes a run of invalid bytes anew at each token, so a request for such a run
+    would take quadratic time on the event loop.
+    """
+
+    def __init__(self, tokenizer: Any, context: list[int], *, skip_special_tokens: bool) -> None:
         self._tokenizer = tokenizer
-        self._skip = skip_special_tokens
+        self._skip_special_tokens = skip_special_tokens
         self._window = list(context)
         self._num_read = len(context)
         self._read_text = self._decode(context)
@@ -26,13 +31,14 @@ class Detokenizer:
             self._read_text = ""
 
     def _decode(self, tokens: list[int]) -> str:
-        return str(self._tokenizer.decode(tokens, self._skip))
+        return str(self._tokenizer.decode(tokens, skip_special_tokens=self._skip_special_tokens))
 
-    def push(self, tokens: list[int], is_last: bool = False) -> str:
+    def push(self, tokens: list[int], *, is_last: bool = False) -> str:
         text = self._decode(self._window + tokens)
         is_unfinished = not is_last and text.endswith(INCOMPLETE)
         if is_unfinished and len(tokens) > 1:
-            return "".join(self.push([token]) for token in tokens)  # so that only that character waits
+            # One by one, so that only the unfinished character is held back.
+            return "".join(self.push([token]) for token in tokens)
         self._window += tokens
         may_wait = not is_last and len(self._window) - self._num_read < MAX_PENDING_TOKENS
         if may_wait and (is_unfinished or len(text) <= len(self._read_text)):
@@ -48,13 +54,13 @@ class Detokenizer:
 class StopFinder:
     """Passes text on, holding back any end of it that could be the start of a stop string."""
 
-    def __init__(self, stops: list[str], include_stop: bool) -> None:
+    def __init__(self, stops: list[str], *, include_stop: bool) -> None:
         self._stops = stops
         self._include_stop = include_stop
         self._held = ""
         self.found = False
 
-    def push(self, text: str, may_stop: bool) -> str:
+    def push(self, text: str, *, may_stop: bool) -> str:
         num_old = len(self._held)
         text = self._held + text
         starts = [
@@ -79,7 +85,7 @@ class StopFinder:
         return text
 
 
-class ReplyWriter:
+class OutputProcessor:
     """Turns one request's progress into deltas."""
 
     def __init__(
@@ -88,24 +94,29 @@ class ReplyWriter:
         options: Options,
         num_prompt_tokens: int,
         context: list[int],
+        *,
         loop_guard: bool = False,
     ) -> None:
         """`context` is the end of a prompt that the reply continues, so that a leading space is kept."""
         self._tokenizer = tokenizer
         self._options = options
         self._num_prompt_tokens = num_prompt_tokens
-        self._detokenizer = Detokenizer(tokenizer, bool(options.skip_special_tokens), context)
+        self._detokenizer = Detokenizer(
+            tokenizer, context, skip_special_tokens=bool(options.skip_special_tokens)
+        )
         stops = options.stop_strings
-        self._stops = StopFinder(stops, options.include_stop_str_in_output) if stops else None
+        self._stops = StopFinder(stops, include_stop=options.include_stop_str_in_output) if stops else None
         self._num_tokens = 0
-        self._loops = None
+        self._loop_guard = None
         if loop_guard and not options.ignore_eos:
-            self._loops = LoopGuard(lambda tokens: str(tokenizer.decode(tokens, False)), options.min_tokens)
+            self._loop_guard = LoopGuard(
+                lambda tokens: str(tokenizer.decode(tokens, skip_special_tokens=False)), options.min_tokens
+            )
 
-    def write(self, progress: list[Progress]) -> Delta:
+    def process(self, progress: list[Progress]) -> Delta:
         tokens = [token for step in progress for token in step.tokens]
         reason = progress[-1].finish_reason
-        if self._loops and (num_kept := self._loops.push(tokens)):
+        if self._loop_guard and (num_kept := self._loop_guard.push(tokens)):
             reason = "length"
             tokens = tokens[:num_kept]
         hides_last = reason == "stop" and not self._options.include_stop_str_in_output
@@ -125,20 +136,26 @@ class ReplyWriter:
                 self._logprob(token, score) for token, score in zip(tokens, scores, strict=False)
             ]
         if reason:
-            delta.usage = Usage(self._num_prompt_tokens, self._num_tokens, *progress[-1].predicted)
+            accepted, rejected = progress[-1].predicted
+            delta.usage = Usage(
+                prompt_tokens=self._num_prompt_tokens,
+                completion_tokens=self._num_tokens,
+                accepted_prediction_tokens=accepted,
+                rejected_prediction_tokens=rejected,
+            )
         return delta
 
-    def _until_stop(self, stops: StopFinder, tokens: list[int], is_last: bool) -> tuple[str, int]:
+    def _until_stop(self, stops: StopFinder, tokens: list[int], *, is_last: bool) -> tuple[str, int]:
         """Token by token, so that the count at a stop does not depend on how steps were grouped."""
         text = ""
         count = 0
         for count, token in enumerate(tokens, 1):
             may_stop = self._num_tokens + count >= self._options.min_tokens
-            text += stops.push(self._detokenizer.push([token]), may_stop)
+            text += stops.push(self._detokenizer.push([token]), may_stop=may_stop)
             if stops.found:
                 return text, count
         if is_last:
-            text += stops.push(self._detokenizer.push([], is_last=True), True) + stops.flush()
+            text += stops.push(self._detokenizer.push([], is_last=True), may_stop=True) + stops.flush()
         return text, count
 
     def _logprob(self, token: int, score: RawLogprobs) -> Logprob:
@@ -147,4 +164,4 @@ class ReplyWriter:
             self._logprob(other, (other_value, [], []))
             for other, other_value in zip(top_tokens, top_values, strict=True)
         )
-        return Logprob(token, self._tokenizer.decode([token], False), value, top)
+        return Logprob(token, self._tokenizer.decode([token], skip_special_tokens=False), value, top)

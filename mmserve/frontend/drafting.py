@@ -8,7 +8,7 @@ from mmserve.scheduling.drafter import Drafter, Prediction, Vocabulary
 
 SPACE_MARKS = ("Ġ", "▁")  # how byte-level and SentencePiece vocabularies spell a leading space
 LINE_BREAKS = ("Ċ", "<0x0A>", "\n")
-CHARACTERS_PER_TOKEN = 8  # generous for any ordinary text
+CHARACTERS_PER_TOKEN = 8  # more than any ordinary text averages
 
 
 class DrafterFactory:
@@ -30,7 +30,7 @@ class DrafterFactory:
     def create(self, prompt: Prompt, options: Options) -> Drafter:
         prediction = None
         if options.prediction:
-            # No reply outruns the context, so cutting the prediction there bounds its cost and loses little.
+            # No reply is longer than the context, so the prediction is cut there to bound its cost.
             text = options.prediction.text[: CHARACTERS_PER_TOKEN * self._max_model_len]
             text = text.encode(errors="replace").decode()  # the tokenizer refuses lone surrogates
             [encoding] = self._tokenizer.encode_batch_fast([text], add_special_tokens=False)

@@ -59,16 +59,19 @@ def image_parts(source: Source) -> list[ImagePart]:
     return source.images if isinstance(source, Templated) else []
 
 
-def parse_messages(messages: Any, allow_paths: bool) -> Chat:
+def parse_messages(messages: Any, *, allow_paths: bool) -> Chat:
     """`allow_paths` lets a string name a local file, which only a caller in this process may do."""
     if not isinstance(messages, list | tuple) or not messages:
         raise InvalidRequest("messages must be a list with at least one message", "messages")
     return Chat(
-        [parse_message(item, f"messages[{index}]", allow_paths) for index, item in enumerate(messages)]
+        [
+            parse_message(item, f"messages[{index}]", allow_paths=allow_paths)
+            for index, item in enumerate(messages)
+        ]
     )
 
 
-def parse_message(message: Any, field: str, allow_paths: bool) -> Message:
+def parse_message(message: Any, field: str, *, allow_paths: bool) -> Message:
     if not isinstance(message, Mapping):
         raise InvalidRequest(f"{field} must be an object with a role and content", field)
     role = message.get("role")
@@ -83,11 +86,14 @@ def parse_message(message: Any, field: str, allow_paths: bool) -> Message:
         content = [content]
     if not isinstance(content, list | tuple):
         raise InvalidRequest(f"{field}.content must be a string or a list of parts", f"{field}.content")
-    parts = [parse_part(part, f"{field}.content[{index}]", allow_paths) for index, part in enumerate(content)]
+    parts = [
+        parse_part(part, f"{field}.content[{index}]", allow_paths=allow_paths)
+        for index, part in enumerate(content)
+    ]
     return Message(ROLES[role], place_marked_images(parts, field) or [""])
 
 
-def parse_part(part: Any, field: str, allow_paths: bool) -> str | ImagePart:
+def parse_part(part: Any, field: str, *, allow_paths: bool) -> str | ImagePart:
     if isinstance(part, str):
         return checked_text(part, field)
     kind = part.get("type") if isinstance(part, Mapping) else None
@@ -96,10 +102,12 @@ def parse_part(part: Any, field: str, allow_paths: bool) -> str | ImagePart:
     if kind not in ("image_url", "image"):
         raise InvalidRequest(f'{field} must be a part of type "text" or "image_url"', field)
     source = part.get(kind)
-    return parse_image(source.get("url") if isinstance(source, Mapping) else source, field, allow_paths)
+    return parse_image(
+        source.get("url") if isinstance(source, Mapping) else source, field, allow_paths=allow_paths
+    )
 
 
-def parse_image(source: Any, field: str, allow_paths: bool) -> ImagePart:
+def parse_image(source: Any, field: str, *, allow_paths: bool) -> ImagePart:
     if isinstance(source, os.PathLike) or (allow_paths and isinstance(source, str) and is_path(source)):
         return ImagePart(Path(source).expanduser(), field)
     if not isinstance(source, str | bytes | Image):

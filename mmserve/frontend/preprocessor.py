@@ -1,11 +1,11 @@
-"""Makes of a request what the device thread runs, and what turns the result back into text."""
+"""Turns a request into token ids and pixels for the device thread, and sets up the decoding of its reply."""
 
 from collections.abc import Mapping
 from typing import Any
 
 from mmserve.config import EngineConfig
 from mmserve.errors import InvalidRequest
-from mmserve.frontend.detokenizer import ReplyWriter
+from mmserve.frontend.detokenizer import OutputProcessor
 from mmserve.frontend.drafting import DrafterFactory
 from mmserve.frontend.messages import Source
 from mmserve.frontend.prompt import PromptBuilder
@@ -16,21 +16,22 @@ from mmserve.scheduling.ngrams import NgramBan
 from mmserve.scheduling.sequence import Sequence
 from mmserve_vision.cache import name_tiles
 
-CONTEXT_TOKENS = 4  # of a prompt that the reply continues: enough for any one character
+# How much of a prompt the detokenizer sees, when the reply continues it. One character takes up to 4 tokens.
+CONTEXT_TOKENS = 4
 
 
 class Preprocessor:
-    def __init__(self, loaded: EngineInfo, config: EngineConfig) -> None:
-        self._model = loaded.model
-        self._max_model_len = loaded.limits.max_model_len
+    def __init__(self, info: EngineInfo, config: EngineConfig) -> None:
+        self._model = info.model
+        self._max_model_len = info.limits.max_model_len
         self._config = config
-        self._vocab_size = loaded.model.decoder.vocab_size
-        self.tokenizer = loaded.model.tokenizer.backend_tokenizer
-        self.prompts = PromptBuilder(loaded.model, self._max_model_len, config)
+        self._vocab_size = info.model.decoder.vocab_size
+        self.tokenizer = info.model.tokenizer.backend_tokenizer
+        self.prompts = PromptBuilder(info.model, self._max_model_len, config)
         self._drafters = DrafterFactory(self.tokenizer, self._vocab_size, self._max_model_len)
 
     def parse_options(self, values: Mapping[str, Any]) -> Options:
-        # Document models write their markup as special tokens, and clients expect it without asking.
+        # Document models process their markup as special tokens, and clients expect it without asking.
         defaults = {**self._model.sampling_defaults, "skip_special_tokens": self._model.tower is None}
         options = parse_options(values, defaults, self._config)
         for name, tokens in (("logit_bias", options.logit_bias), ("stop_token_ids", options.stop_token_ids)):
@@ -38,8 +39,10 @@ class Preprocessor:
                 raise InvalidRequest(f"{name} has a token outside the vocabulary of {self._vocab_size}", name)
         return options
 
-    def prepare(self, request_id: int, source: Source, options: Options) -> tuple[EngineRequest, ReplyWriter]:
-        """Runs in the pool."""
+    def prepare(
+        self, request_id: int, source: Source, options: Options
+    ) -> tuple[EngineRequest, OutputProcessor]:
+        """Runs in the thread pool."""
         prompt = self.prompts.build(source, options)
         name_tiles(prompt.images, options.cache_salt)
         room = self._max_model_len - len(prompt.tokens)
@@ -56,5 +59,7 @@ class Preprocessor:
             awaits_images=bool(prompt.images),
         )
         context = prompt.tokens[-CONTEXT_TOKENS:] if isinstance(source, str | list) else []
-        writer = ReplyWriter(self.tokenizer, options, len(prompt.tokens), context, self._config.loop_guard)
-        return EngineRequest(sequence, prompt, options), writer
+        output = OutputProcessor(
+            self.tokenizer, options, len(prompt.tokens), context, loop_guard=self._config.loop_guard
+        )
+        return EngineRequest(sequence, prompt, options), output

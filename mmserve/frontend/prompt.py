@@ -19,7 +19,7 @@ from mmserve_vision.tower import OptionError, PreparedImage
 # No token of a real vocabulary averages this long, so longer text is refused without being tokenised.
 MAX_CHARACTERS_PER_TOKEN = 128
 # Hides a placeholder that a user typed while the template runs, so that it never takes an image's place.
-# Messages cannot hold a lone surrogate.
+# It is a lone surrogate, which no valid message can contain.
 TYPED_PLACEHOLDER = "\ud800"
 
 
@@ -53,8 +53,11 @@ class PromptBuilder:
         if isinstance(source, list):
             return self.from_tokens(source)
         if isinstance(source, str):
-            return self.from_tokens(self._encode(source, options.add_special_tokens is not False))
-        self.check_images(parts := image_parts(source))
+            return self.from_tokens(
+                self._encode(source, add_special_tokens=options.add_special_tokens is not False)
+            )
+        parts = image_parts(source)
+        self.check_images(parts)
         if options.add_special_tokens:
             raise InvalidRequest(
                 "the chat template adds its own special tokens; leave this out", "add_special_tokens"
@@ -83,22 +86,23 @@ class PromptBuilder:
     def _with_images(self, text: str, parts: list[ImagePart], options: Options) -> Prompt:
         assert self._tower
         placeholder = self._tower.placeholder
-        first, *followers = text.split(placeholder)
-        if len(followers) != len(parts):
+        first, *texts_after = text.split(placeholder)
+        if len(texts_after) != len(parts):
             raise InvalidRequest(
-                f"the prompt has {len(followers)} places for {len(parts)} image(s); put each image in a user turn"
+                f"the prompt has {len(texts_after)} places for {len(parts)} image(s); put each image in a user turn"
             )
-        # A run of embeddings is tokenised as one placeholder and widened afterwards. 0 marks a typed one.
+        # A run of embeddings is tokenised as one placeholder, which is repeated afterwards.
+        # `runs` has each placeholder's number of embeddings: 0 for one that the user typed.
         pieces = [first]
         runs = [0] * first.count(TYPED_PLACEHOLDER)
         prepared = []
-        for part, follower in zip(parts, followers, strict=True):
+        for part, text_after in zip(parts, texts_after, strict=True):
             prepared.append(self._prepare_image(part, options))
             for item in prepared[-1].layout:
                 pieces.append(item if isinstance(item, str) else placeholder)
                 runs += [item] if isinstance(item, int) else []
-            pieces.append(follower)
-            runs += [0] * follower.count(TYPED_PLACEHOLDER)
+            pieces.append(text_after)
+            runs += [0] * text_after.count(TYPED_PLACEHOLDER)
             self._check_length(sum(runs))
         ids = self._encode("".join(pieces).replace(TYPED_PLACEHOLDER, placeholder))
         if not parts:
@@ -159,7 +163,7 @@ class PromptBuilder:
             for part in message.parts
         ]
 
-    def _encode(self, text: str, add_special_tokens: bool = False) -> list[int]:
+    def _encode(self, text: str, *, add_special_tokens: bool = False) -> list[int]:
         self._check_length(len(text) // MAX_CHARACTERS_PER_TOKEN)
         # The batch call releases the GIL, and unlike transformers' wrapper it never mutates the shared tokenizer.
         [encoding] = self._tokenizer.backend_tokenizer.encode_batch_fast(

@@ -7,7 +7,7 @@ CHECK_EVERY = 64
 PROBE_TOKENS = 256
 MIN_LOOP_TOKENS = 512
 MIN_REPEATS = 12
-# An empty table is the same row over and over, so rows get room for 200 of 20 cells.
+# An empty table is the same row over and over, so tables may repeat for 200 rows of 20 cells.
 MIN_TABLE_LOOP_TOKENS = 4096
 ROW_ENDS = ("<nl>", "</tr>", "|\n", "\\\\")
 
@@ -28,7 +28,7 @@ class LoopGuard:
         return None
 
     def _ends_in_loop(self, tokens: list[int]) -> bool:
-        text = "".join(map(chr, tokens))  # a character for each token, to borrow the string search
+        text = "".join(map(chr, tokens))  # one character a token, since strings have a fast search
         earlier = text.rfind(text[-PROBE_TOKENS:], 0, -1)
         if earlier < 0:
             return False

@@ -1,11 +1,13 @@
 """Deltas join up to what the tokenizer makes of all the tokens at once."""
 
+from types import SimpleNamespace
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
-from mmserve.frontend.detokenizer import ReplyWriter
+from mmserve.frontend.detokenizer import MAX_PENDING_TOKENS, OutputProcessor
 from mmserve.request import Options
 from mmserve.runtime.protocol import Progress
 from tests.support.checkpoints import tiny_tokenizer
@@ -18,13 +20,13 @@ groupings = st.lists(st.integers(1, 8), min_size=1)
 
 
 def stream(tokens, sizes, tokenizer=BYTES, context=(), reason="length", **options):
-    writer = ReplyWriter(tokenizer, Options(**options), 0, list(context))
+    output = OutputProcessor(tokenizer, Options(**options), 0, list(context))
     deltas = []
     start = 0
     while not (deltas and deltas[-1].finish_reason):
         end = start + sizes[len(deltas) % len(sizes)]
         deltas.append(
-            writer.write([Progress(0, tokens[start:end], None, reason if end >= len(tokens) else None)])
+            output.process([Progress(0, tokens[start:end], None, reason if end >= len(tokens) else None)])
         )
         start = end
     return deltas
@@ -59,6 +61,17 @@ def test_a_character_after_a_long_run_of_invalid_bytes():
     for count in range(200):
         tokens = character[-1:] * count + character * 2
         assert joined(stream(tokens, [1])) == BYTES.decode(tokens), count
+
+
+def test_a_run_of_invalid_bytes_is_not_decoded_anew_at_each_token():
+    lengths = []
+
+    def decode(tokens, **options):
+        lengths.append(len(tokens))
+        return BYTES.decode(tokens, **options)
+
+    stream(BYTES.encode("😀").ids[-1:] * 1000, [1], SimpleNamespace(decode=decode))
+    assert max(lengths) <= 2 * MAX_PENDING_TOKENS
 
 
 @given(st.lists(st.integers(0, BYTES.get_vocab_size() + 2), max_size=60), groupings, st.booleans())

@@ -1,0 +1,52 @@
+"""Downloads from the Hugging Face hub that can be interrupted.
+
+The hub's client downloads on threads that cannot be stopped, and that Python waits for as it exits.
+So the download runs in a child process, which can be killed.
+"""
+
+from functools import partial
+from multiprocessing.connection import Connection
+from typing import Any
+
+from huggingface_hub import snapshot_download
+from huggingface_hub.errors import DryRunError, LocalEntryNotFoundError
+from huggingface_hub.utils.tqdm import tqdm
+
+from mmserve.host.child import Child
+
+POLL_SECONDS = 0.1
+
+
+def download_snapshot(repository: str, **options: Any) -> str:
+    """As `snapshot_download`, with its errors. A snapshot that is already cached starts no process."""
+    no_progress_bar: Any = partial(tqdm, disable=True)
+    try:
+        files = snapshot_download(repository, dry_run=True, tqdm_class=no_progress_bar, **options)
+    except DryRunError as hub_error:
+        try:
+            return str(snapshot_download(repository, local_files_only=True, **options))
+        except LocalEntryNotFoundError:
+            raise hub_error.__cause__ or hub_error from None
+    if any(file.will_download for file in files):
+        fill_cache_in_child(repository, options)
+    # If the child has failed, this raises the client's own error, which would not survive pickling.
+    return str(snapshot_download(repository, **options))
+
+
+def fill_cache_in_child(repository: str, options: dict[str, Any]) -> None:
+    child = Child(fill_cache)
+    try:
+        child.connection.send((repository, options))
+        # In short waits, since a thread other than the main one cannot be interrupted during a wait.
+        while not child.connection.poll(POLL_SECONDS):
+            pass
+    finally:
+        child.kill()
+
+
+def fill_cache(parent: Connection) -> None:
+    repository, options = parent.recv()
+    try:
+        snapshot_download(repository, **options)
+    finally:
+        parent.send("ended")

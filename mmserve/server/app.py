@@ -17,7 +17,7 @@ from mmserve.request import Options
 from mmserve.server import wire
 from mmserve.server.connection import EventStream, delta_events, while_connected
 from mmserve.server.media import MediaFetcher
-from mmserve.server.middleware import behind_door, read_json
+from mmserve.server.limits import behind_door, read_json
 from mmserve.server.replies import ChatFormat, CompletionFormat, Format, Json, json_response
 from mmserve.server.settings import ServerConfig
 from mmserve.server.sglang import GenerateFormat, parse_generate

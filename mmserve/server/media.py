@@ -8,7 +8,7 @@ import httpx
 
 from mmserve.errors import InvalidRequest, LoadError
 from mmserve.frontend.messages import ImagePart, Link
-from mmserve.server.middleware import Ticket
+from mmserve.server.limits import Ticket
 from mmserve.server.settings import ServerConfig
 
 MAX_REDIRECTS = 5

@@ -12,7 +12,7 @@ from starlette.types import ASGIApp
 from mmserve.config import EngineConfig
 from mmserve.errors import LoadError
 from mmserve.server.replicas.cluster import confine_replica_port, machines
-from mmserve.server.replicas.fleet import Fleet
+from mmserve.server.replicas.replica_set import Fleet
 from mmserve.server.replicas.front import create_front
 from mmserve.server.replicas.placement import place
 from mmserve.server.replicas.replica import bind_replicas

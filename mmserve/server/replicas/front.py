@@ -18,8 +18,8 @@ from starlette.routing import Route
 from mmserve.errors import EngineError
 from mmserve.server.app import ROUTES
 from mmserve.server.connection import EVENT_STREAM, EventStream, while_connected
-from mmserve.server.middleware import OPEN_PATHS, behind_door, read_chunks
-from mmserve.server.replicas.fleet import NONE_RUNS, Fleet
+from mmserve.server.limits import OPEN_PATHS, behind_door, read_chunks
+from mmserve.server.replicas.replica_set import NONE_RUNS, Fleet
 from mmserve.server.replicas.replica import FIXED_PATHS, Piece, Report
 from mmserve.server.replies import error_body, event, json_response
 from mmserve.server.settings import ServerConfig

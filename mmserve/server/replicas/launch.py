@@ -14,7 +14,7 @@ from ray.serve.handle import DeploymentHandle
 from mmserve.config import EngineConfig
 from mmserve.errors import EngineError
 from mmserve.server.replicas import cluster
-from mmserve.server.replicas.fleet import Fleet
+from mmserve.server.replicas.replica_set import Fleet
 from mmserve.server.replicas.placement import local_resources, place
 from mmserve.server.replicas.replica import OWNERS_NAMESPACE, bind_replicas
 from mmserve.server.settings import ServerConfig

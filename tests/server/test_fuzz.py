@@ -60,6 +60,8 @@ FIELDS = [
     "image_data",
 ]
 ROUTES = ["/v1/chat/completions", "/v1/completions", "/tokenize", "/detokenize", "/generate"]
+# About a third succeed. Without a floor, a server that refused everything would pass.
+MIN_SUCCESS_RATE = 0.2
 
 
 @pytest.fixture(scope="module")
@@ -68,25 +70,36 @@ def http(server):
         yield client
 
 
-@settings(max_examples=600)
-@given(
-    st.sampled_from(ROUTES),
-    st.dictionaries(st.sampled_from(FIELDS), values, max_size=2)
-    | st.fixed_dictionaries({"messages": messages}),
-)
-def test_requests(http, route, fields):
-    body = {
-        "messages": [{"role": "user", "content": "hi"}],
-        "prompt": "hi",
-        "text": "hi",
-        "max_completion_tokens": 2,
-        **fields,
-    }
-    response = http.post(
-        route, content=json.dumps({**body, "sampling_params": {**fields, "max_new_tokens": 2}})
+def test_requests(http):
+    statuses = {route: [] for route in ROUTES}
+
+    @settings(max_examples=600)
+    @given(
+        st.sampled_from(ROUTES),
+        st.dictionaries(st.sampled_from(FIELDS), values, max_size=2)
+        | st.fixed_dictionaries({"messages": messages}),
     )
-    assert response.status_code in (200, 400, 404), response.text
-    assert "server_error" not in response.text
+    def send(route, fields):
+        body = {
+            "messages": [{"role": "user", "content": "hi"}],
+            "prompt": "hi",
+            "text": "hi",
+            "tokens": [7],
+            "max_completion_tokens": 2,
+            **fields,
+        }
+        response = http.post(
+            route, content=json.dumps({**body, "sampling_params": {**fields, "max_new_tokens": 2}})
+        )
+        assert response.status_code in (200, 400, 404), response.text
+        assert "server_error" not in response.text
+        statuses[route].append(response.status_code)
+
+    send()
+    assert all(200 in seen for seen in statuses.values())
+    assert sum(seen.count(200) for seen in statuses.values()) >= MIN_SUCCESS_RATE * sum(
+        map(len, statuses.values())
+    )
 
 
 FILES = [image_bytes(noise_image(24, 16), kind) for kind in images.FORMATS]

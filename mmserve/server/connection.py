@@ -51,14 +51,14 @@ class EventStream(StreamingResponse):
 
 
 async def delta_events(
-    deltas: AsyncIterator[Delta], form: replies.Format, include_usage: bool
+    deltas: AsyncIterator[Delta], formatter: replies.Formatter, *, include_usage: bool
 ) -> AsyncIterator[bytes]:
-    for chunk in form.opening_chunks():
+    for chunk in formatter.opening_chunks():
         yield replies.event(chunk)
     try:
         async for delta in deltas:
             if delta.text or delta.logprobs or delta.finish_reason:
-                yield b"".join(map(replies.event, form.chunks(delta, include_usage)))
+                yield b"".join(map(replies.event, formatter.chunks(delta, include_usage=include_usage)))
     except EngineError as error:
         yield replies.event(replies.error_body(500, str(error)))
     yield replies.DONE

@@ -17,25 +17,25 @@ logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class Survey:
+class MemoryEstimate:
     needed_bytes: Mapping[int, int]  # on a device, by tensor-parallel size
     usable_bytes: float
     visibility_variable: str | None  # None on a CPU
 
 
 def lay_out(model: str, engine: EngineConfig, scale: ScaleConfig) -> tuple[EngineConfig, int]:
-    """Each replica's settings, and how many there are. Call it before torch is imported: it hides devices."""
+    """Each replica's settings, and how many there are. ApiRequest it before torch is imported: it hides devices."""
     if not (devices := named_devices(engine, scale)):
         return engine, scale.data_parallel_size or 1
     engine = replace(engine, device=engine.device.partition(":")[0])
-    survey = survey_in_child(model, engine, devices[-1])
-    ranks, replicas = divide(len(devices), engine.tensor_parallel_size, scale.data_parallel_size, survey)
-    keep_only(devices, survey.visibility_variable)
+    estimate = estimate_in_child(model, engine, devices[-1])
+    ranks, replicas = divide(len(devices), engine.tensor_parallel_size, scale.data_parallel_size, estimate)
+    restrict_to_devices(devices, estimate.visibility_variable)
     return replace(engine, tensor_parallel_size=ranks), replicas
 
 
 def named_devices(engine: EngineConfig, scale: ScaleConfig) -> list[int]:
-    """In ascending order, which Ascend insists on. Empty where there is nothing to divide."""
+    """In ascending order, as Ascend requires. Empty if the user has named no devices."""
     index = engine.device.partition(":")[2]
     if scale.ray_address and (scale.devices is not None or index):
         raise LoadError("a Ray cluster picks its own cards; leave out --devices, and the number in --device")
@@ -54,10 +54,12 @@ def named_devices(engine: EngineConfig, scale: ScaleConfig) -> list[int]:
     return devices
 
 
-def divide(num_devices: int, ranks: int | None, replicas: int | None, survey: Survey) -> tuple[int, int]:
+def divide(
+    num_devices: int, ranks: int | None, replicas: int | None, estimate: MemoryEstimate
+) -> tuple[int, int]:
     """Fills in whichever of the two sizes the user left open."""
-    needs = survey.needed_bytes
-    usable = survey.usable_bytes
+    needs = estimate.needed_bytes
+    usable = estimate.usable_bytes
     if ranks:
         reason = "as asked"
     else:
@@ -76,7 +78,7 @@ def divide(num_devices: int, ranks: int | None, replicas: int | None, survey: Su
         raise LoadError(f"a tensor-parallel size of {ranks} needs as many --devices; name more, or lower it")
     replicas = replicas or num_devices // ranks
     logger.info("tensor-parallel size %d, data-parallel size %d: %s", ranks, replicas, reason)
-    if (idle := num_devices - ranks * replicas) > 0 and survey.visibility_variable:
+    if (idle := num_devices - ranks * replicas) > 0 and estimate.visibility_variable:
         logger.warning("%d of the %d devices stay idle", idle, num_devices)
     return ranks, replicas
 
@@ -85,27 +87,28 @@ def gib(num_bytes: float) -> str:
     return f"{num_bytes / 2**30:.1f} GiB"
 
 
-def keep_only(devices: list[int], visibility_variable: str | None) -> None:
-    """For this process and all that it starts. The numbers count what it can see now."""
+def restrict_to_devices(devices: list[int], visibility_variable: str | None) -> None:
+    """Hides the other devices from this process and its children. `devices` index those visible now."""
     if visibility_variable:
         visible = os.environ.get(visibility_variable)
         os.environ[visibility_variable] = ",".join(
             visible.split(",")[index] if visible else str(index) for index in devices
         )
     elif hasattr(os, "sched_getaffinity"):
-        if devices[-1] >= len(cores := sorted(os.sched_getaffinity(0))):
+        cores = sorted(os.sched_getaffinity(0))
+        if devices[-1] >= len(cores):
             raise LoadError(
                 f"there is no core {devices[-1]}, as this process has {len(cores)}; pick lower numbers"
             )
         os.sched_setaffinity(0, [cores[index] for index in devices])
 
 
-def survey_in_child(model: str, engine: EngineConfig, index: int) -> Survey:
-    """A process that has opened a card keeps some of its memory, and can no longer hide the others."""
-    child = Child(run_survey)
+def estimate_in_child(model: str, engine: EngineConfig, index: int) -> MemoryEstimate:
+    """In a child, because a process that has opened a card keeps some of its memory and cannot hide others."""
+    child = Child(run_estimate)
     try:
         child.connection.send((model, engine, index))
-        answer: Survey | LoadError = child.connection.recv()
+        answer: MemoryEstimate | LoadError = child.connection.recv()
     except (EOFError, OSError):
         raise LoadError("the devices could not be opened; see the log above") from None
     finally:
@@ -115,7 +118,7 @@ def survey_in_child(model: str, engine: EngineConfig, index: int) -> Survey:
     return answer
 
 
-def run_survey(parent: Connection) -> None:
+def run_estimate(parent: Connection) -> None:
     model, engine, index = parent.recv()
     try:
         import_torch_npu()
@@ -125,6 +128,6 @@ def run_survey(parent: Connection) -> None:
 
         backend = create_backend(replace(engine, tensor_parallel_size=None), first_card=index)
         needs = needed_bytes(Checkpoint(model), engine, backend)
-        parent.send(Survey(needs, usable_bytes(engine, backend), backend.visibility_variable))
+        parent.send(MemoryEstimate(needs, usable_bytes(engine, backend), backend.visibility_variable))
     except LoadError as error:
         parent.send(error)

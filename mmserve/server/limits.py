@@ -1,114 +1,80 @@
-"""What every request passes: the key, the limits on the queue and on its body, and errors turned into JSON."""
+"""The limits on the queue, and on a request's body."""
 
 import asyncio
 import codecs
-import hmac
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator
+from dataclasses import dataclass
 from typing import Any
 
 import msgspec
-from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
-from starlette.middleware import Middleware
-from starlette.requests import ClientDisconnect, Request
-from starlette.responses import Response
-from starlette.routing import Route
+from starlette.requests import Request
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from mmserve.errors import EngineError, InvalidRequest
-from mmserve.server.replies import INTERNAL_ERROR, error_response
+from mmserve.errors import InvalidRequest
 from mmserve.server.settings import ServerConfig
 
-OPEN_PATHS = ("/health", "/health_generate")
 RETRY_LATER = {"Retry-After": "5"}
-CLIENT_CLOSED_REQUEST = 499
 
 
-class Ticket:
-    """One request's claim on the server's memory."""
+@dataclass
+class Occupancy:
+    """What the server holds, over all routes."""
 
-    def __init__(self, door: "Door") -> None:
-        self._door = door
+    num_requests: int = 0
+    num_bytes: int = 0
+
+
+class Reservation:
+    """The bytes that one request holds: its body, and the images fetched for it."""
+
+    def __init__(self, config: ServerConfig, occupancy: Occupancy) -> None:
+        self._config = config
+        self._occupancy = occupancy
         self.num_bytes = 0
 
-    def claim(self, num_bytes: int) -> None:
+    def grow(self, num_bytes: int) -> None:
         self.check_room(num_bytes)
         self.num_bytes += num_bytes
-        self._door.num_bytes += num_bytes
+        self._occupancy.num_bytes += num_bytes
 
     def check_room(self, num_bytes: int) -> None:
-        config = self._door.config
+        config = self._config
         if self.num_bytes + num_bytes > config.max_body_mb << 20:
             raise HTTPException(
                 413, f"the request is above {config.max_body_mb} MiB; send less, or raise --max-body-mb"
             )
-        if self._door.num_bytes + num_bytes > config.max_queued_mb << 20:
+        if self._occupancy.num_bytes + num_bytes > config.max_queued_mb << 20:
             message = f"the server holds {config.max_queued_mb} MiB of requests; retry later, or raise --max-queued-mb"
             raise HTTPException(429, message, RETRY_LATER)
 
 
-class Door:
-    """ASGI middleware. It gives each POST a `Ticket`, which lasts until the response has been sent."""
+class QueueLimit:
+    """ASGI middleware. It gives each request a `Reservation`, which lasts until the response has been sent."""
 
-    def __init__(self, app: ASGIApp, config: ServerConfig) -> None:
+    def __init__(self, app: ASGIApp, config: ServerConfig, occupancy: Occupancy) -> None:
         self._app = app
-        self.config = config
-        self._num_requests = self.num_bytes = 0
+        self._config = config
+        self._occupancy = occupancy
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["type"] != "http":
-            return
-        if scope["path"] not in OPEN_PATHS and not self._has_key(scope):
-            message = "the API key is missing or wrong; send Authorization: Bearer <key>"
-            await error_response(401, message, headers={"WWW-Authenticate": "Bearer"})(scope, receive, send)
-        elif scope["method"] != "POST":
+        if self._occupancy.num_requests >= self._config.max_queue:
+            message = f"the server holds {self._config.max_queue} requests; retry later, or raise --max-queue"
+            raise HTTPException(429, message, RETRY_LATER)
+        reservation = Reservation(self._config, self._occupancy)
+        scope["reservation"] = reservation
+        self._occupancy.num_requests += 1
+        try:
             await self._app(scope, receive, send)
-        elif self._num_requests >= self.config.max_queue:
-            message = f"the server holds {self.config.max_queue} requests; retry later, or raise --max-queue"
-            await error_response(429, message, headers=RETRY_LATER)(scope, receive, send)
-        else:
-            ticket = scope["ticket"] = Ticket(self)
-            self._num_requests += 1
-            try:
-                await self._app(scope, receive, send)
-            finally:
-                self._num_requests -= 1
-                self.num_bytes -= ticket.num_bytes
-
-    def _has_key(self, scope: Scope) -> bool:
-        if not self.config.api_key:
-            return True
-        scheme, _, given = dict(scope["headers"]).get(b"authorization", b"").partition(b" ")
-        return scheme.lower() == b"bearer" and hmac.compare_digest(given, self.config.api_key.encode())
-
-
-def behind_door(routes: list[Route], config: ServerConfig, can_serve: Callable[[], bool]) -> Starlette:
-    """An `EngineError` is the request's own (500) if `can_serve()`, and otherwise worth a retry (503)."""
-
-    async def report(request: Request, error: Exception) -> Response:
-        match error:
-            case ClientDisconnect():
-                return error_response(CLIENT_CLOSED_REQUEST, "the client hung up")
-            case InvalidRequest():
-                return error_response(400, str(error), error.param)
-            case HTTPException():
-                return error_response(error.status_code, error.detail, headers=error.headers)
-            case EngineError() if not can_serve():
-                return error_response(503, str(error), headers=RETRY_LATER)
-            case EngineError():
-                return error_response(500, str(error))
-        return error_response(500, INTERNAL_ERROR)
-
-    errors = (ClientDisconnect, InvalidRequest, HTTPException, EngineError, Exception)
-    return Starlette(
-        routes=routes, middleware=[Middleware(Door, config)], exception_handlers=dict.fromkeys(errors, report)
-    )
+        finally:
+            self._occupancy.num_requests -= 1
+            self._occupancy.num_bytes -= reservation.num_bytes
 
 
 async def read_chunks(request: Request, config: ServerConfig) -> AsyncIterator[bytes]:
     """The body, within the limits on its size and on the time to send it."""
-    ticket: Ticket = request.scope["ticket"]
-    ticket.check_room(int(request.headers.get("content-length", 0)))
+    reservation: Reservation = request.scope["reservation"]
+    reservation.check_room(int(request.headers.get("content-length", 0)))
     deadline = asyncio.get_running_loop().time() + config.upload_seconds
     chunks = request.stream()
     while True:
@@ -120,7 +86,7 @@ async def read_chunks(request: Request, config: ServerConfig) -> AsyncIterator[b
             raise HTTPException(408, message, {"Connection": "close"}) from None
         if chunk is None:
             return
-        ticket.claim(len(chunk))
+        reservation.grow(len(chunk))
         yield chunk
 
 
@@ -131,7 +97,7 @@ async def read_json(request: Request, config: ServerConfig) -> dict[str, Any]:
     async for chunk in read_chunks(request, config):
         body += chunk
         # Small values take tens of times their size once decoded, and hold up the event loop.
-        # Looking first is a fast scan, which is all that base64 needs.
+        # `in` is faster than `count`, and base64 has none of these marks.
         num_items += sum(chunk.count(mark) for mark in (b",", b"[", b"{") if mark in chunk)
         if num_items > config.max_json_items:
             raise HTTPException(

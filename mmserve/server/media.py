@@ -8,14 +8,14 @@ import httpx
 
 from mmserve.errors import InvalidRequest, LoadError
 from mmserve.frontend.messages import ImagePart, Link
-from mmserve.server.limits import Ticket
+from mmserve.server.limits import Reservation
 from mmserve.server.settings import ServerConfig
 
 MAX_REDIRECTS = 5
 DEFAULT_PORTS = {"http": 80, "https": 443}
 
 
-class Refused(Exception):
+class FetchRefused(Exception):
     """Says why, without repeating the URL."""
 
 
@@ -30,15 +30,15 @@ class MediaFetcher:
         # A bare transport: unlike a client it keeps no cookies between callers, and follows no redirect itself.
         self._transport = httpx.AsyncHTTPTransport() if self._hosts else None
 
-    async def fetch_all(self, parts: list[ImagePart], ticket: Ticket) -> None:
+    async def fetch_all(self, parts: list[ImagePart], reservation: Reservation) -> None:
         deadline = asyncio.get_running_loop().time() + self._seconds
         for part in parts:
             if not isinstance(part.source, Link):
                 continue
             try:
                 async with asyncio.timeout_at(deadline):
-                    part.source = await self._fetch(httpx.URL(part.source.url), ticket)
-            except Refused as error:
+                    part.source = await self._fetch(httpx.URL(part.source.url), reservation)
+            except FetchRefused as error:
                 raise InvalidRequest(f"{part.field}: {error}", part.field) from None
             except TimeoutError:
                 message = f"fetching took over {self._seconds:g} s; send the image as base64, or raise --upload-seconds"
@@ -54,10 +54,10 @@ class MediaFetcher:
                 message = f"the image could not be fetched ({type(error).__name__}); check its URL"
                 raise InvalidRequest(f"{part.field}: {message}", part.field) from None
 
-    async def _fetch(self, url: httpx.URL, ticket: Ticket) -> bytes:
+    async def _fetch(self, url: httpx.URL, reservation: Reservation) -> bytes:
         if url.scheme == "file":
             path, size = await asyncio.to_thread(self._find_file, url)
-            ticket.claim(size)
+            reservation.grow(size)
             return await asyncio.to_thread(path.read_bytes)
         for _ in range(MAX_REDIRECTS + 1):
             response = await self._get(url)
@@ -66,23 +66,23 @@ class MediaFetcher:
                     url = url.join(response.headers["location"])
                     continue
                 if response.status_code != 200:
-                    raise Refused(f"its host answered {response.status_code}; check its URL")
+                    raise FetchRefused(f"its host answered {response.status_code}; check its URL")
                 data = bytearray()
                 # Raw, so that a compressed reply cannot swell past the limit.
                 async for chunk in response.aiter_raw():
-                    ticket.claim(len(chunk))
+                    reservation.grow(len(chunk))
                     data += chunk
                 return bytes(data)
             finally:
                 await response.aclose()
-        raise Refused(f"it redirects more than {MAX_REDIRECTS} times; give its final URL")
+        raise FetchRefused(f"it redirects more than {MAX_REDIRECTS} times; give its final URL")
 
     async def _get(self, url: httpx.URL) -> httpx.Response:
         if url.scheme not in DEFAULT_PORTS:
-            raise Refused("only http, https, file and data URLs are read")
+            raise FetchRefused("only http, https, file and data URLs are read")
         port = url.port or DEFAULT_PORTS[url.scheme]
         if not (self._transport and {url.host, f"{url.host}:{port}"} & self._hosts):
-            raise Refused(
+            raise FetchRefused(
                 "its host is not in --allowed-media-domains; send a base64 data URL, or add the host"
             )
         request = httpx.Request("GET", url, headers={"Accept-Encoding": "identity", "User-Agent": "mmserve"})
@@ -91,9 +91,9 @@ class MediaFetcher:
     def _find_file(self, url: httpx.URL) -> tuple[Path, int]:
         path = Path(unquote(url.raw_path.decode())).resolve()
         if not (self._folder and url.host in ("", "localhost") and path.is_relative_to(self._folder)):
-            raise Refused(
+            raise FetchRefused(
                 "it is not below --allowed-local-media-path; send a base64 data URL, or set that flag"
             )
         if not path.is_file():
-            raise Refused("there is no such file; check its URL")
+            raise FetchRefused("there is no such file; check its URL")
         return path, path.stat().st_size

@@ -54,13 +54,13 @@ def usage_body(usage: Usage) -> Json:
     }
 
 
-class Format(Protocol):
+class Formatter(Protocol):
     def whole(self, reply: Reply, /) -> Json: ...
     def opening_chunks(self) -> list[Json]: ...
-    def chunks(self, delta: Delta, include_usage: bool) -> list[Json]: ...
+    def chunks(self, delta: Delta, *, include_usage: bool) -> list[Json]: ...
 
 
-class ReplyFormat(ABC):
+class OpenAiFormatter(ABC):
     id_prefix: str
     whole_object: str
     chunk_object: str
@@ -84,7 +84,7 @@ class ReplyFormat(ABC):
     def chunk(self, delta: Delta) -> Json:
         return {**self._header, "object": self.chunk_object, "choices": [self._choice(delta)]}
 
-    def chunks(self, delta: Delta, include_usage: bool) -> list[Json]:
+    def chunks(self, delta: Delta, *, include_usage: bool) -> list[Json]:
         chunk = self.chunk(delta)
         # Usage goes in an event of its own: vLLM's benchmark ignores it beside a token.
         if delta.usage and include_usage:
@@ -105,7 +105,7 @@ class ReplyFormat(ABC):
     def _logprobs(self, logprobs: list[Logprob]) -> Json: ...
 
 
-class ChatFormat(ReplyFormat):
+class ChatFormatter(OpenAiFormatter):
     id_prefix = "chatcmpl"
     whole_object = "chat.completion"
     chunk_object = "chat.completion.chunk"
@@ -128,7 +128,7 @@ class ChatFormat(ReplyFormat):
         return {"content": [{**entry(item), "top_logprobs": list(map(entry, item.top))} for item in logprobs]}
 
 
-class CompletionFormat(ReplyFormat):
+class CompletionFormatter(OpenAiFormatter):
     id_prefix = "cmpl"
     whole_object = "text_completion"
     chunk_object = "text_completion"

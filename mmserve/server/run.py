@@ -24,7 +24,7 @@ logger = logging.getLogger(__name__)
 
 # Longer than clients keep idle sockets (5 s is common), so that we never close one as they reuse it.
 KEEP_ALIVE_SECONDS = 75
-LAST_WORDS_SECONDS = 5  # after the drain, for clients to read that their requests failed
+ERROR_FLUSH_SECONDS = 5  # after the drain, for clients to read that their requests failed
 BACKLOG = 4096
 # The device thread gives up the GIL at every operator; by default it could wait 5 ms to get it back.
 GIL_SWITCH_SECONDS = 0.001
@@ -56,8 +56,8 @@ def allow_many_connections() -> None:
         resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
 
 
-def favour_the_device_thread() -> None:
-    """For a process that holds a warm engine."""
+def tune_interpreter() -> None:
+    """Keeps the collector and the GIL out of the device thread's way. Call it once the engine is warm."""
     gc.collect()
     gc.freeze()  # a full collection over torch and transformers would stall every stream
     sys.setswitchinterval(min(GIL_SWITCH_SECONDS, sys.getswitchinterval()))
@@ -76,7 +76,7 @@ async def serve_app(app: ASGIApp, service: Service, config: ServerConfig) -> Non
     class Server(uvicorn.Server):
         async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
             await super().shutdown(sockets)
-            # Here, because uvicorn next raises the signal again, and the trace would never be written.
+            # uvicorn raises the signal again after this method, so the engine must close and write its trace now.
             engine.cancel()
             await service.close()
 
@@ -88,9 +88,9 @@ async def serve_app(app: ASGIApp, service: Service, config: ServerConfig) -> Non
             log_level="warning",
             backlog=BACKLOG,
             timeout_keep_alive=KEEP_ALIVE_SECONDS,
-            timeout_graceful_shutdown=math.ceil(config.drain_seconds) + LAST_WORDS_SECONDS,
+            timeout_graceful_shutdown=math.ceil(config.drain_seconds) + ERROR_FLUSH_SECONDS,
             ws="none",
-            proxy_headers=False,  # nothing here asks who the client is
+            proxy_headers=False,  # no route uses the client's address
             access_log=False,
         )
     )
@@ -98,7 +98,7 @@ async def serve_app(app: ASGIApp, service: Service, config: ServerConfig) -> Non
     async def run_engine() -> None:
         try:
             await service.start()
-            favour_the_device_thread()
+            tune_interpreter()
             logger.info("ready on %s port %d", config.host, listener.getsockname()[1])
             await service.stopped.wait()
             if not server.should_exit:

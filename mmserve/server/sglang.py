@@ -9,7 +9,7 @@ from mmserve.errors import InvalidRequest
 from mmserve.frontend.messages import Templated, parse_image
 from mmserve.request import Delta, Reply, parse_as
 from mmserve.server.replies import Json
-from mmserve.server.wire import Call, make_call
+from mmserve.server.wire import ApiRequest, make_request
 
 DEFAULT_MAX_NEW_TOKENS = 128
 RENAMED = {"max_new_tokens": "max_tokens", "min_new_tokens": "min_tokens", "custom_params": "vllm_xargs"}
@@ -23,7 +23,7 @@ class Generate(msgspec.Struct):
     stream: bool = False
 
 
-def parse_generate(fields: Json) -> Call:
+def parse_generate(fields: Json) -> ApiRequest:
     body = parse_as(Generate, fields)
     for name in UNSUPPORTED:
         if fields.get(name) or body.sampling_params.get(name):
@@ -34,11 +34,11 @@ def parse_generate(fields: Json) -> Call:
     ]
     params = {"max_new_tokens": DEFAULT_MAX_NEW_TOKENS, **body.sampling_params}
     options = {RENAMED.get(name, name): value for name, value in params.items() if value is not None}
-    return make_call({**options, "stream": body.stream}, Templated(body.text, parts))
+    return make_request({**options, "stream": body.stream}, Templated(body.text, parts))
 
 
 @dataclass
-class GenerateFormat:
+class GenerateFormatter:
     """Each event carries all the text so far."""
 
     text: str = ""
@@ -53,5 +53,5 @@ class GenerateFormat:
             meta |= {"prompt_tokens": usage.prompt_tokens, "completion_tokens": usage.completion_tokens}
         return {"text": self.text, "meta_info": meta}
 
-    def chunks(self, delta: Delta, include_usage: bool) -> list[Json]:
+    def chunks(self, delta: Delta, *, include_usage: bool) -> list[Json]:
         return [self.whole(delta)]

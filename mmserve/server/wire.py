@@ -9,7 +9,8 @@ from mmserve.errors import InvalidRequest
 from mmserve.frontend.messages import Source, parse_messages
 from mmserve.request import MAX_TOP_LOGPROBS, Count, Options, parse_as
 
-# Options that we know and lack, with the values that ask for nothing. Other unknown fields are tolerated.
+# Other servers' options that mmserve lacks, each with the values that change nothing and so are accepted.
+# Fields that are neither here nor in `Options` are ignored.
 UNSUPPORTED: dict[str, tuple[Any, ...]] = {
     "n": (1,),
     "best_of": (1,),
@@ -56,7 +57,7 @@ class VllmExtras(msgspec.Struct):
     no_repeat_ngram_size: Count | None = None
 
 
-class Envelope(msgspec.Struct):
+class CommonFields(msgspec.Struct):
     model: str = ""
     stream: bool = False
     stream_options: StreamOptions | None = None
@@ -64,8 +65,8 @@ class Envelope(msgspec.Struct):
     vllm_xargs: VllmExtras | None = None
 
 
-@dataclass
-class Call:
+@dataclass(kw_only=True)
+class ApiRequest:
     model: str
     source: Source
     options: dict[str, Any]
@@ -73,11 +74,11 @@ class Call:
     include_usage: bool
 
 
-def parse_chat(fields: dict[str, Any]) -> Call:
-    return make_call(fields, parse_messages(fields.get("messages"), allow_paths=False))
+def parse_chat(fields: dict[str, Any]) -> ApiRequest:
+    return make_request(fields, parse_messages(fields.get("messages"), allow_paths=False))
 
 
-def parse_completion(fields: dict[str, Any]) -> Call:
+def parse_completion(fields: dict[str, Any]) -> ApiRequest:
     fields = {"max_tokens": DEFAULT_COMPLETION_TOKENS, **fields}
     prompt = fields.get("prompt")
     if isinstance(prompt, list) and prompt and isinstance(prompt[0], str | list):
@@ -91,28 +92,30 @@ def parse_completion(fields: dict[str, Any]) -> Call:
         fields |= {"logprobs": True, "top_logprobs": int(count)}
     if not isinstance(prompt, str | list):
         raise InvalidRequest("prompt must be a string or a list of token ids", "prompt")
-    return make_call(fields, prompt if isinstance(prompt, str) else parse_as(list[int], prompt, "prompt"))
+    return make_request(fields, prompt if isinstance(prompt, str) else parse_as(list[int], prompt, "prompt"))
 
 
-def parse_tokenize(fields: dict[str, Any]) -> Call:
+def parse_tokenize(fields: dict[str, Any]) -> ApiRequest:
     return parse_chat(fields) if "messages" in fields else parse_completion(fields)
 
 
-def parse_detokenize(fields: dict[str, Any]) -> Call:
-    return make_call(fields, parse_as(list[int], fields.get("tokens"), "tokens"))
+def parse_detokenize(fields: dict[str, Any]) -> ApiRequest:
+    return make_request(fields, parse_as(list[int], fields.get("tokens"), "tokens"))
 
 
-def make_call(fields: dict[str, Any], source: Source) -> Call:
+def make_request(fields: dict[str, Any], source: Source) -> ApiRequest:
     for name, harmless in UNSUPPORTED.items():
         if name in fields and fields[name] not in harmless:
             raise InvalidRequest(f"{name} is not supported with that value; leave it out", name)
-    envelope = parse_as(Envelope, fields)
-    if envelope.stream_options and not envelope.stream:
+    common = parse_as(CommonFields, fields)
+    if common.stream_options and not common.stream:
         raise InvalidRequest("stream_options needs stream to be true", "stream_options")
     options = {name: fields[name] for name in Options.__struct_fields__ if name in fields}
-    if envelope.max_completion_tokens:
-        options["max_tokens"] = envelope.max_completion_tokens
-    if envelope.vllm_xargs:
-        options.setdefault("no_repeat_ngram_size", envelope.vllm_xargs.no_repeat_ngram_size)
-    include_usage = bool(envelope.stream_options and envelope.stream_options.include_usage)
-    return Call(envelope.model, source, options, envelope.stream, include_usage)
+    if common.max_completion_tokens:
+        options["max_tokens"] = common.max_completion_tokens
+    if common.vllm_xargs:
+        options.setdefault("no_repeat_ngram_size", common.vllm_xargs.no_repeat_ngram_size)
+    include_usage = bool(common.stream_options and common.stream_options.include_usage)
+    return ApiRequest(
+        model=common.model, source=source, options=options, stream=common.stream, include_usage=include_usage
+    )

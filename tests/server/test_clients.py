@@ -9,7 +9,7 @@ import torch
 from safetensors.torch import load_file, save_file
 from transformers import AutoTokenizer
 
-from mmserve.cli import main as cli
+from mmserve.cli.main import main
 from tests.support.families import save_qwen2_vl
 from tests.support.samples import REAL_MODEL, SAMPLE_PDF, data_url, noise_image, wire_user
 from tests.support.servers import serving
@@ -95,7 +95,7 @@ async def test_mineru_vl_utils_takes_both_steps(qwen):
 
 
 def test_parse_takes_both_steps(qwen, tmp_path):
-    assert cli.main(["parse", str(SAMPLE_PDF), "-o", str(tmp_path), "--url", qwen.url, "--json"]) == 0
+    assert main(["parse", str(SAMPLE_PDF), "-o", str(tmp_path), "--url", qwen.url, "--json"]) == 0
     [page] = json.loads((tmp_path / "sample.json").read_text())["pages"]
     assert page["blocks"] == [{"page": 1, "type": "text", "box": [0.1, 0.2, 0.9, 0.4], "text": LAYOUT}]
 

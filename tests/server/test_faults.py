@@ -17,10 +17,13 @@ from tests.support.servers import MMSERVE, serving, wait_until
 # Every stage is slow enough to be caught in the act. Seven sevens kill the device, and seven eights hang it.
 SLOW_AND_FRAGILE = """
 import time
-from mmserve.cli import main as cli
+from mmserve.cli.main import main
 from mmserve.runtime.runner import Runner
 from mmserve_vision.towers.idefics3 import Idefics3Tower as Tower
-launch, allocate, prepare, encode = Runner.launch, Runner.allocate_cache, Tower.prepare, Tower.encode
+launch = Runner.launch
+allocate = Runner.allocate_cache
+prepare = Tower.prepare
+encode = Tower.encode
 
 def fragile_launch(self, plan):
     time.sleep(1000 if plan.tokens == [[8] * 7] else 0.01)
@@ -31,10 +34,11 @@ def slow_encode(self, patches, grids):
         yield time.sleep(0.15)
     return (yield from encode(self, patches, grids))
 
-Runner.launch, Tower.encode = fragile_launch, slow_encode
+Runner.launch = fragile_launch
+Tower.encode = slow_encode
 Runner.allocate_cache = lambda *args: time.sleep(0.5) or allocate(*args)
 Tower.prepare = lambda *args: time.sleep(0.3) or prepare(*args)
-raise SystemExit(cli.main())
+raise SystemExit(main())
 """
 LONG = {"prompt": "hi", "max_tokens": 500, "ignore_eos": True}
 

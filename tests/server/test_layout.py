@@ -14,7 +14,7 @@ from mmserve import LoadError
 from mmserve.config import EngineConfig
 from mmserve.models.checkpoint import Checkpoint
 from mmserve.runtime.fit import needed_bytes, usable_bytes
-from mmserve.server.layout import Survey, divide, keep_only, lay_out, named_devices
+from mmserve.server.layout import MemoryEstimate, divide, lay_out, named_devices, restrict_to_devices
 from mmserve.server.settings import ScaleConfig
 
 QWEN_7B = SHAPES["qwen2.5-7b"]["config.json"]
@@ -28,23 +28,23 @@ QWQ_32B = QWEN_7B | {
 
 
 @pytest.fixture
-def survey(tmp_path):
+def estimate(tmp_path):
     def of(config, card_gib, **settings):
         (tmp_path / "config.json").write_text(json.dumps(config))
         card = SimpleNamespace(dtype=torch.bfloat16, total_bytes=lambda: card_gib * 2**30)
         engine = EngineConfig(**settings)
-        return Survey(
+        return MemoryEstimate(
             needed_bytes(Checkpoint(str(tmp_path)), engine, card), usable_bytes(engine, card), "CARDS"
         )
 
     return of
 
 
-def test_the_estimate_is_what_transformers_counts(survey):
+def test_the_estimate_is_what_transformers_counts(estimate):
     with torch.device("meta"):
         model = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(**QWQ_32B))
     kv_values = 2 * 64 * 8 * 128 * 1000
-    need = survey(QWQ_32B, 64, max_model_len=1000).needed_bytes[1]
+    need = estimate(QWQ_32B, 64, max_model_len=1000).needed_bytes[1]
     assert need == pytest.approx(2 * (model.num_parameters() + kv_values), rel=1e-4)
 
 
@@ -59,19 +59,21 @@ def test_the_estimate_is_what_transformers_counts(survey):
         (QWEN_7B, 64, 2, (None, 4), (1, 4), "data-parallel size 4"),
     ],
 )
-def test_the_smallest_split_that_fits(survey, caplog, config, card_gib, num_devices, asked, expected, words):
+def test_the_smallest_split_that_fits(
+    estimate, caplog, config, card_gib, num_devices, asked, expected, words
+):
     caplog.set_level(logging.INFO, "mmserve")
-    assert divide(num_devices, *asked, survey(config, card_gib)) == expected
+    assert divide(num_devices, *asked, estimate(config, card_gib)) == expected
     assert words in caplog.text
 
 
-def test_too_few_devices_are_refused(survey):
+def test_too_few_devices_are_refused(estimate):
     with pytest.raises(
         LoadError, match=r"split 2 ways it needs 35\.2 GiB of a device's 27\.2 GiB; name more"
     ):
-        divide(3, None, None, survey(QWQ_32B, 32))
+        divide(3, None, None, estimate(QWQ_32B, 32))
     with pytest.raises(LoadError, match="size of 4 needs as many --devices"):
-        divide(2, 4, None, survey(QWEN_7B, 64))
+        divide(2, 4, None, estimate(QWEN_7B, 64))
 
 
 @pytest.mark.parametrize(
@@ -98,7 +100,7 @@ def test_named_devices(device, scale, expected):
 
 def test_numbers_count_the_cards_that_are_visible(monkeypatch):
     monkeypatch.setenv("CARDS", "4,5,7")
-    keep_only([0, 2], "CARDS")
+    restrict_to_devices([0, 2], "CARDS")
     assert os.environ["CARDS"] == "4,7"
 
 
@@ -109,6 +111,6 @@ def test_on_a_cpu_devices_are_cores(tiny_vlm):
         engine, replicas = lay_out(str(tiny_vlm), EngineConfig(device="cpu"), ScaleConfig(devices="0"))
         assert (engine.tensor_parallel_size, replicas, os.sched_getaffinity(0)) == (1, 1, {min(cores)})
         with pytest.raises(LoadError, match="no core 1, as this process has 1"):
-            keep_only([1], None)
+            restrict_to_devices([1], None)
     finally:
         os.sched_setaffinity(0, cores)

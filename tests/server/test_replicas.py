@@ -40,7 +40,8 @@ ENDLESS = {"prompt": "hi", "max_tokens": CONTEXT - 100, "ignore_eos": True, "tem
 SHORT = {"prompt": "hi", "max_tokens": 3, "ignore_eos": True}
 CPU = ("--device", "cpu", "--no-drafts")
 TWO = (*CPU, "--data-parallel-size", "2")
-ROWS, MAX_QUEUE = 6, 28  # six rows are more than Serve would admit by default
+ROWS = 6  # more than Serve would admit by default
+MAX_QUEUE = 28
 CLUSTER = f"""
 import os, sys
 from mmserve.server.replicas import cluster
@@ -401,7 +402,7 @@ def test_a_model_that_cannot_load_ends_the_command(text_model, env, tmp_path):
 
 
 def test_without_ray_one_engine_serves_and_replicas_name_the_extra(text_model):
-    script = "import sys; sys.modules['ray'] = None; from mmserve import cli; raise SystemExit(cli.main())"
+    script = "import sys; sys.modules['ray'] = None; import mmserve.__main__"
     command = [sys.executable, "-c", script]
     assert ".[ray]" in failure_of(text_model, *TWO, command=command)
     with serving(text_model, *CPU, "--data-parallel-size", "1", command=command) as server:

@@ -12,10 +12,10 @@ from starlette.types import ASGIApp
 from mmserve.config import EngineConfig
 from mmserve.errors import LoadError
 from mmserve.server.replicas.cluster import confine_replica_port, machines
-from mmserve.server.replicas.replica_set import Fleet
 from mmserve.server.replicas.front import create_front
 from mmserve.server.replicas.placement import place
 from mmserve.server.replicas.replica import bind_replicas
+from mmserve.server.replicas.replica_set import ReplicaSet
 from mmserve.server.settings import ServerConfig
 
 NOT_ARGUMENTS = {
@@ -28,9 +28,9 @@ NOT_ARGUMENTS = {
 class Front:
     async def __init__(self, replicas: DeploymentHandle[Any], config: ServerConfig) -> None:  # type: ignore[misc]
         confine_replica_port()
-        fleet = Fleet()
-        self._routes = create_front(fleet, replace(config, api_key=os.environ.get("MMSERVE_API_KEY")))
-        self._watching = asyncio.create_task(fleet.watch(replicas))
+        replica_set = ReplicaSet()
+        self._routes = create_front(replica_set, replace(config, api_key=os.environ.get("MMSERVE_API_KEY")))
+        self._watching = asyncio.create_task(replica_set.watch(replicas))
 
     def __serve_build_asgi_app__(self) -> ASGIApp:
         return self._routes
@@ -59,7 +59,7 @@ def build(args: dict[str, Any]) -> Any:
     front: Any = serve.deployment(
         serve.ingress()(Front),
         ray_actor_options={"num_cpus": 0},
-        max_ongoing_requests=2 * config.max_queue,  # so that the front, not the proxy, meets the excess
+        max_ongoing_requests=2 * config.max_queue,  # so that the excess gets the front's 429
         graceful_shutdown_timeout_s=config.drain_seconds,
         logging_config={"enable_access_log": False},
     )

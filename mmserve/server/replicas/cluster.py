@@ -12,7 +12,6 @@ import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from unittest.mock import patch
 
 from mmserve.errors import LoadError
 from mmserve.server.replicas.placement import Resources, local_resources
@@ -23,10 +22,10 @@ LOCAL_DEFAULTS = {
     # Our handlers never block, so a token need not hop between event loops on its way.
     "RAY_SERVE_RUN_USER_CODE_IN_SEPARATE_THREAD": "0",
     "RAY_DEDUP_LOGS": "0",  # or one replica's line would hide the other's
-    "RAY_prestart_worker_first_driver": "0",  # an idle process for each core
+    "RAY_prestart_worker_first_driver": "0",  # or Ray keeps an idle process for each core
     "RAY_enable_worker_prestart": "0",
-    "PYTHONWARNINGS": "ignore::DeprecationWarning",  # Serve's, about Ray
-    # A private Ray has no dashboard to feed and a fixed set of actors, so its chores can be rare.
+    "PYTHONWARNINGS": "ignore::DeprecationWarning",  # Serve uses deprecated parts of Ray
+    # A private Ray has no dashboard and a fixed set of actors, so its periodic work can be rare.
     "RAY_SERVE_CONTROL_LOOP_INTERVAL_S": "0.5",
     "RAY_SERVE_METRICS_EXPORT_INTERVAL_MS": "10000",
     "RAY_enable_metrics_collection": "0",
@@ -35,13 +34,14 @@ LOCAL_DEFAULTS = {
 }
 
 
-def set_environment(is_local: bool) -> None:
+def set_environment(*, is_local: bool) -> None:
     # Despite its name, it works on Linux: Ray binds to loopback, and does not look up its own address
     # by connecting a socket to a public DNS server. On joining, the address is the local node's.
     os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"
     os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
     os.environ["RAY_DISABLE_FAILURE_SIGNAL_HANDLER"] = "1"  # it reports SIGTERM as a crash
-    # Every reply refreshes a replica's count. Once one had expired, a burst would all go to another replica.
+    # Serve avoids a replica whose cached queue length has expired, so a burst would all go to the others.
+    # Every reply refreshes that length, so it need not expire.
     os.environ.setdefault("RAY_SERVE_QUEUE_LENGTH_CACHE_TIMEOUT_S", "86400")
     os.environ.pop("MMSERVE_API_KEY", None)  # only the front needs it
     if is_local:
@@ -54,14 +54,26 @@ def set_environment(is_local: bool) -> None:
 
 
 @contextmanager
+def replaced(owner: object, name: str, value: object) -> Iterator[None]:
+    """Swaps one of Ray's private names. If Ray has renamed it, this raises before Ray can start unguarded."""
+    original = getattr(owner, name)
+    setattr(owner, name, value)
+    try:
+        yield
+    finally:
+        setattr(owner, name, original)
+
+
+@contextmanager
 def connected(address: str | None) -> Iterator[None]:
-    """A local Ray is killed when the thread that entered ends, however that happens."""
+    """A local Ray is killed when the calling thread ends, even if the process is killed."""
     import ray
+    from ray._private import utils
 
     logging.getLogger("ray.serve").setLevel(logging.WARNING)
     with ExitStack() as stack:
         # Ray records the command line with the job, and ours may hold --api-key.
-        with patch("ray._private.utils.get_entrypoint_name", return_value="mmserve serve"):
+        with replaced(utils, "get_entrypoint_name", lambda: "mmserve serve"):
             if address is None:
                 start_local()
                 stack.enter_context(start_reaper())
@@ -83,11 +95,12 @@ def start_reaper() -> subprocess.Popen[bytes]:
 
 def start_local() -> None:
     import ray
+    from ray._private.node import Node
 
     found = local_resources()
-    # Even with the dashboard and usage reports off, this process asks the clouds' metadata addresses
-    # where it runs. No setting stops that, and Serve does not need the process.
-    with patch("ray._private.node.Node.start_api_server"):
+    # Even with the dashboard and usage reports off, Ray's API server asks the clouds' metadata
+    # addresses where it runs. No setting stops that, and Serve does not need that server.
+    with replaced(Node, "start_api_server", lambda *args, **kwargs: None):
         ray.init(
             "local",
             num_cpus=int(found["CPU"]),
@@ -122,7 +135,7 @@ def confine_replica_port() -> None:
     host = ray.util.get_node_ip_address()
     add_port = vars(replica)["add_port_to_grpc_server"]
     address = f"[{host}]:0" if ":" in host else f"{host}:0"
-    patch.object(replica, "add_port_to_grpc_server", lambda server, _: add_port(server, address)).start()
+    vars(replica)["add_port_to_grpc_server"] = lambda server, _: add_port(server, address)
 
 
 def machines() -> list[Resources]:

@@ -21,14 +21,14 @@ logger = logging.getLogger(__name__)
 Resources = Mapping[str, float]  # of one machine, by Ray's names
 CARD_RESOURCES = {"cuda": "GPU", "npu": "NPU"}
 TUNINGS = {"cuda": CudaBackend.tuning, "npu": NpuBackend.tuning}
-RESOURCE_STEPS = 10_000  # Ray counts in these parts of a unit
+RESOURCE_STEPS = 10_000  # Ray counts resources in ten-thousandths
 # One batch decodes while the next is read and resized, so that a freed row is filled at once.
 BATCHES_ADMITTED = 2
 
 
 @dataclass(frozen=True)
 class Placement:
-    """Of each replica."""
+    """The same for each replica."""
 
     engine_config: EngineConfig
     actor_options: dict[str, Any]
@@ -69,7 +69,12 @@ def place(config: EngineConfig, count: int, machines: Sequence[Resources]) -> Pl
         # Cards alone decide where a replica goes: the cores that were counted may be on other machines.
         claim = {"num_gpus": num_cards} if resource == "GPU" else {"resources": {resource: num_cards}}
         options = {"num_cpus": 0, **claim}
-    return Placement(config, options, BATCHES_ADMITTED * num_rows, max(1, num_cores))
+    return Placement(
+        engine_config=config,
+        actor_options=options,
+        max_requests=BATCHES_ADMITTED * num_rows,
+        num_threads=max(1, num_cores),
+    )
 
 
 def cards_for_each(count: int, num_ranks: int, cards: Sequence[int], resource: str) -> float:

@@ -21,10 +21,10 @@ async def serve_replicas(
     except ImportError as error:
         raise LoadError(NO_RAY) from error
     from mmserve.server.replicas.front import create_front
-    from mmserve.server.replicas.launch import Launch
+    from mmserve.server.replicas.launch import ReplicaService
 
-    launch = Launch(model, engine_config, config, count, ray_address)
+    service = ReplicaService(model, engine_config, config, count, ray_address)
     try:
-        await serve_app(create_front(launch.fleet, config), launch, config)
+        await serve_app(create_front(service.replica_set, config), service, config)
     finally:
-        launch.remove()
+        service.remove()

@@ -1,0 +1,108 @@
+"""What a route is, and the app that follows from a list of them: key check, limits and errors as JSON."""
+
+import hmac
+from collections.abc import Awaitable, Callable, Sequence
+from dataclasses import dataclass
+from enum import Enum, auto
+from typing import Any
+
+from starlette import routing
+from starlette.applications import Starlette
+from starlette.exceptions import HTTPException
+from starlette.middleware import Middleware
+from starlette.requests import ClientDisconnect, Request
+from starlette.responses import Response
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+from mmserve.errors import EngineError, InvalidRequest
+from mmserve.server.limits import RETRY_LATER, Occupancy, QueueLimit
+from mmserve.server.replies import INTERNAL_ERROR, error_response
+from mmserve.server.settings import ServerConfig
+
+CLIENT_CLOSED_REQUEST = 499
+
+Endpoint = Callable[[Request], Awaitable[Response]]
+
+
+class RouteKind(Enum):
+    """Only `WORK` counts against the queue's limits, so a full server still answers the other kinds."""
+
+    WORK = auto()  # with replicas, the request is relayed to one
+    CONSTANT = auto()  # the reply never changes, so each replica makes it once, when it has loaded
+    HEALTH = auto()  # with replicas, the front answers for all of them
+    METRICS = auto()  # with replicas, the front merges theirs
+
+
+@dataclass(frozen=True)
+class Route:
+    method: str
+    path: str
+    handler: Callable[[Any, Request], Awaitable[Response]]  # a method of `Api`
+    kind: RouteKind = RouteKind.WORK
+    needs_key: bool = True
+
+
+class KeyCheck:
+    """ASGI middleware. Unknown paths need the key too, so that nobody can list the routes without it."""
+
+    def __init__(self, app: ASGIApp, key: str, open_routes: list[routing.Route]) -> None:
+        self._app = app
+        self._key = key.encode()
+        self._open_routes = open_routes
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] != "http" or self._has_key(scope) or self._is_open(scope):
+            await self._app(scope, receive, send)
+        else:
+            message = "the API key is missing or wrong; send Authorization: Bearer <key>"
+            await error_response(401, message, headers={"WWW-Authenticate": "Bearer"})(scope, receive, send)
+
+    def _has_key(self, scope: Scope) -> bool:
+        scheme, _, given = dict(scope["headers"]).get(b"authorization", b"").partition(b" ")
+        return scheme.lower() == b"bearer" and hmac.compare_digest(given, self._key)
+
+    def _is_open(self, scope: Scope) -> bool:
+        # The method must match too: another route may share the path, and need the key.
+        return any(match is routing.Match.FULL for match, _ in (r.matches(scope) for r in self._open_routes))
+
+
+def build_app(
+    routes: Sequence[Route],
+    endpoint_for: Callable[[Route], Endpoint],
+    config: ServerConfig,
+    *,
+    can_serve: Callable[[], bool],
+) -> Starlette:
+    """An `EngineError` is the request's own (500) if `can_serve()`, and otherwise worth a retry (503)."""
+
+    async def report(request: Request, error: Exception) -> Response:
+        match error:
+            case ClientDisconnect():
+                return error_response(CLIENT_CLOSED_REQUEST, "the client hung up")
+            case InvalidRequest():
+                return error_response(400, str(error), error.param)
+            case HTTPException():
+                return error_response(error.status_code, error.detail, headers=error.headers)
+            case EngineError() if not can_serve():
+                return error_response(503, str(error), headers=RETRY_LATER)
+            case EngineError():
+                return error_response(500, str(error))
+        return error_response(500, INTERNAL_ERROR)
+
+    queue_limit = Middleware(QueueLimit, config, Occupancy())
+    mounted = {
+        route: routing.Route(
+            route.path,
+            endpoint_for(route),
+            methods=[route.method],
+            middleware=[queue_limit] if route.kind is RouteKind.WORK else [],
+        )
+        for route in routes
+    }
+    open_routes = [mounted[route] for route in routes if not route.needs_key]
+    errors = (ClientDisconnect, InvalidRequest, HTTPException, EngineError, Exception)
+    return Starlette(
+        routes=list(mounted.values()),
+        middleware=[Middleware(KeyCheck, config.api_key, open_routes)] if config.api_key else [],
+        exception_handlers=dict.fromkeys(errors, report),
+    )

@@ -87,14 +87,14 @@ class BlockingEngine:
             future.cancel()
 
     def _run(self, loop: asyncio.AbstractEventLoop) -> None:
-        async def close_when_asked() -> None:
+        async def wait_and_close() -> None:
             await self._closing.wait()
             await self._engine.close()
             # Lets each call in flight end with the engine's own error, not with a cancellation.
             await asyncio.gather(*asyncio.all_tasks() - {asyncio.current_task()}, return_exceptions=True)
 
         with asyncio.Runner(loop_factory=lambda: loop) as runner:
-            runner.run(close_when_asked())
+            runner.run(wait_and_close())
 
     def _submit(self, call: Coroutine[Any, Any, T]) -> Future[T]:
         if (loop := self._loop) is None:

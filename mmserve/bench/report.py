@@ -13,13 +13,13 @@ Figures = dict[str, Any]
 JSON_VERSION = 1
 
 
-def spread(values: list[float]) -> dict[str, float | None]:
+def percentiles(values: list[float]) -> dict[str, float | None]:
     points = np.percentile(values, [50, 99, 100]).tolist() if values else [None] * 3
     return dict(zip(("p50", "p99", "max"), points, strict=True))
 
 
-def summarise_pass(timings: list[Timing], of_pages: bool) -> Figures:
-    """Failed requests count for their time, and for nothing else."""
+def summarise_pass(timings: list[Timing], *, of_pages: bool) -> Figures:
+    """Failed requests add to the pass's duration, but not to its throughput or latencies."""
     good = [timing for timing in timings if timing.error is None]
     seconds = max(timing.ended for timing in timings) - min(timing.sent for timing in timings)
     return {
@@ -30,9 +30,11 @@ def summarise_pass(timings: list[Timing], of_pages: bool) -> Figures:
         "pages_per_s" if of_pages else "requests_per_s": len(good) / seconds,
         "output_tokens": sum(timing.num_tokens for timing in good),
         "tokens_per_s": sum(timing.num_tokens for timing in good) / seconds,
-        "request_s": spread([timing.ended - timing.sent for timing in good]),
-        "first_token_s": spread([timing.arrivals[0] - timing.sent for timing in good if timing.arrivals]),
-        "token_gap_s": spread([b - a for timing in good for a, b in pairwise(timing.arrivals)]),
+        "request_s": percentiles([timing.ended - timing.sent for timing in good]),
+        "first_token_s": percentiles(
+            [timing.arrivals[0] - timing.sent for timing in good if timing.arrivals]
+        ),
+        "token_gap_s": percentiles([b - a for timing in good for a, b in pairwise(timing.arrivals)]),
     }
 
 

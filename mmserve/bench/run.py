@@ -75,7 +75,8 @@ async def measure(
     common: inputs.Body,
     config: BenchConfig,
 ) -> report.Figures:
-    rng, passes = random.Random(), []  # unseeded, so that a second run is fresh to the server too
+    rng = random.Random()  # unseeded, so that a second run misses the server's caches too
+    passes = []
     extra = parse_extra_body(config.extra_body)
     for number in range(1, config.passes + 1):
         logger.info("pass %d of %d: %d requests, %d at once", number, config.passes, count, concurrency)

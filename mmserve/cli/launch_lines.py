@@ -33,14 +33,14 @@ RENAMED = {
     "--dp-size": "--data-parallel-size",
 }
 DTYPES = {"half": "float16", "float": "float32"}
-# These take a value; the next ones do not.
-NEEDLESS = {
+# Each with the reason that it is not needed. An option takes a value, and a switch does not.
+IGNORED_OPTIONS = {
     "--backend": "there is one engine",
     "--cache-max-entry-count": "the KV cache is sized for you; --kv-cache-tokens sets it",
     "--logits-processors": "MinerU's n-gram ban is built in",
     "--chat-template": "the checkpoint's own template is used",
 }
-NEEDLESS_SWITCHES = {
+IGNORED_SWITCHES = {
     "--trust-remote-code": "no code from a checkpoint is run",
     "--enable-custom-logit-processor": "MinerU's n-gram ban is built in",
     "--enable-chunked-prefill": "prefill is always chunked",
@@ -50,7 +50,7 @@ NEEDLESS_SWITCHES = {
 LOG_LEVELS = ("debug", "info", "warning", "error", "critical")
 
 
-def respell(arguments: list[str]) -> list[str]:
+def translate_flags(arguments: list[str]) -> list[str]:
     """The words after `serve`, with other servers' spellings turned into ours."""
     if arguments[:1] == ["api_server"]:
         arguments = ["--port", LMDEPLOY_PORT, *arguments[1:]]  # a port given later wins
@@ -113,14 +113,14 @@ def add_aliases(command: argparse.ArgumentParser) -> None:
         "--chat-template": template_name,
         "--logits-processors": mineru_processor,
     }
-    for flag in NEEDLESS:
+    for flag in IGNORED_OPTIONS:
         add(flag, dest=flag, type=checks.get(flag, str))
-    for flag in NEEDLESS_SWITCHES:
+    for flag in IGNORED_SWITCHES:
         add(flag, dest=flag, action="store_true")
 
 
 def apply_aliases(args: argparse.Namespace) -> None:
-    for flag, reason in (NEEDLESS | NEEDLESS_SWITCHES).items():
+    for flag, reason in (IGNORED_OPTIONS | IGNORED_SWITCHES).items():
         if flag in args:
             logger.warning("%s is ignored: %s", flag, reason)
     if "log_level" in args:

@@ -23,15 +23,15 @@ from mmserve.server.layout import lay_out
 from mmserve.server.settings import ScaleConfig, ServerConfig
 
 FAILED = 1
-INCOMPLETE = 3  # argparse has taken 2
+INCOMPLETE = 3  # argparse uses 2 for a usage error
 INTERRUPTED = 130
 
 
 def run_serve(args: argparse.Namespace) -> Coroutine[Any, Any, bool]:
-    """Surveys the devices before the event loop starts, so that Ctrl-C stops that at once."""
+    """Examines the devices before the event loop starts, so that Ctrl-C stops that at once."""
     launch_lines.apply_aliases(args)
     if args.model is None:
-        args.refuse("name a MODEL: a hub id or a folder")
+        args.usage_error("name a MODEL: a hub id or a folder")
     config = ServerConfig(**settings(args, ServerConfig))
     scale = ScaleConfig(**settings(args, ScaleConfig))
     engine_config, count = lay_out(args.model, EngineConfig(**settings(args, EngineConfig)), scale)
@@ -68,9 +68,9 @@ def build_parser() -> argparse.ArgumentParser:
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
 
     def add_command(name: str, run: Any, summary: str) -> argparse.ArgumentParser:
-        # An abbreviated flag would stop working when a later release added its twin.
+        # An abbreviated flag would stop working when a later release added another with the same start.
         command = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
-        command.set_defaults(run=run, shortfall=FAILED, refuse=command.error)
+        command.set_defaults(run=run, failure_status=FAILED, usage_error=command.error)
         return command
 
     command = add_command("serve", run_serve, "run the OpenAI-compatible server")
@@ -86,7 +86,7 @@ def build_parser() -> argparse.ArgumentParser:
     )
     command.add_argument("-o", "--output", metavar="DIR", required=True, type=Path, help="gets <stem>.md")
     add_flags(command, ParseConfig, "parsing")
-    command.set_defaults(shortfall=INCOMPLETE)
+    command.set_defaults(failure_status=INCOMPLETE)
     add_flags(command, EngineConfig, "engine")
 
     command = add_command("bench", run_bench, "measure any OpenAI-style server")
@@ -109,12 +109,12 @@ def build_parser() -> argparse.ArgumentParser:
 def main(argv: list[str] | None = None) -> int:
     words = sys.argv[1:] if argv is None else argv
     args = build_parser().parse_args(
-        ["serve", *launch_lines.respell(words[1:])] if words[:1] == ["serve"] else words
+        ["serve", *launch_lines.translate_flags(words[1:])] if words[:1] == ["serve"] else words
     )
     logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", datefmt="%H:%M:%S")
     logging.getLogger("mmserve").setLevel(logging.INFO)
     try:
-        return 0 if uvloop.run(args.run(args)) else args.shortfall
+        return 0 if uvloop.run(args.run(args)) else args.failure_status
     except (LoadError, EngineError, DocumentError, BenchError, OSError) as error:
         print(f"mmserve: {error}", file=sys.stderr)
         return FAILED

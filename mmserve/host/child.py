@@ -45,7 +45,7 @@ def main() -> None:
     # A child that is stuck in a kernel would never see its connection close.
     if sys.platform == "linux":
         ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGKILL)
-        # The main thread's cores: the device thread may have been tied to those near its own card.
+        # Use the parent's main thread's cores, since its device thread may be bound to those near its card.
         os.sched_setaffinity(0, os.sched_getaffinity(os.getppid()))
     signal.signal(signal.SIGTERM, signal.SIG_IGN)  # service managers send it to every process
     with suppress(EOFError):

@@ -9,7 +9,7 @@ from mmserve.errors import LoadError
 ASCEND_DEFAULTS = {
     "TASK_QUEUE_ENABLE": "1",
     "PYTORCH_NPU_ALLOC_CONF": "expandable_segments:True",
-    # The card's own share of the cores. Level 2 pins single cores, and the thread pool would inherit that.
+    # Level 1 binds the process to the cores near its card. Level 2 would pin the thread pool to one core.
     "CPU_AFFINITY_CONF": "1",
 }
 

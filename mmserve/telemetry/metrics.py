@@ -38,7 +38,7 @@ class BusyClock:
         while now - self._samples[0][0] > BUSY_WINDOW_SECONDS:
             self._samples.popleft()
 
-    def recent_share(self) -> float:
+    def recent_ratio(self) -> float:
         start, seconds = self._samples[0]
         return min(1.0, max(0.0, (self.seconds() - seconds) / (time.perf_counter() - start)))
 
@@ -72,7 +72,7 @@ class Metrics:
         )
         self._gauge(
             "device_busy_ratio", f"The same, as a share of the last {BUSY_WINDOW_SECONDS} s"
-        ).set_function(self.busy.recent_share)
+        ).set_function(self.busy.recent_ratio)
 
     def _counter(self, name: str, meaning: str, *labels: str) -> Counter:
         return Counter(name, meaning, labels, namespace="mmserve", registry=self.registry)

@@ -26,7 +26,7 @@ class Span(NamedTuple):
 class Trace:
     """Any thread may add to it."""
 
-    def __init__(self, is_on: bool) -> None:
+    def __init__(self, *, is_on: bool) -> None:
         self.is_on = is_on
         self.spans: deque[Span] = deque(maxlen=MAX_SPANS)
 

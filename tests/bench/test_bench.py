@@ -7,12 +7,12 @@ from PIL import Image
 
 from mmserve.bench import inputs, plot, report
 from mmserve.bench.load import Timing
-from mmserve.cli import main as cli
+from mmserve.cli.main import main
 from tests.support.samples import SAMPLE_PDF
 
 
 def bench(server, tmp_path, *flags):
-    status = cli.main(
+    status = main(
         ["bench", "--url", f"{server.url}/v1", "--json", str(tmp_path / "report.json"), *map(str, flags)]
     )
     return status, json.loads((tmp_path / "report.json").read_text())
@@ -61,7 +61,7 @@ def test_bench_plots_a_sweep(server, tmp_path, capsys):
     [curve] = plot.draw_sweep(figures["sweep"], "").axes[0].lines
     assert list(curve.get_xdata()) == [1, 2, 3]
     assert list(curve.get_ydata()) == [level["passes"][0]["tokens_per_s"] for level in figures["sweep"]]
-    assert cli.main(["bench", "--url", server.url, "--plot", "curves.docx"]) == 1
+    assert main(["bench", "--url", server.url, "--plot", "curves.docx"]) == 1
     assert "cannot draw to curves.docx" in capsys.readouterr().err
 
 

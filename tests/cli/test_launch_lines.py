@@ -7,19 +7,19 @@ from pathlib import Path
 import pytest
 
 from mmserve.cli import launch_lines
-from mmserve.cli import main as cli
+from mmserve.cli.main import main
 
 
 @pytest.fixture
 def launch(monkeypatch):
-    """Runs a command line as far as the server's door, and returns what the server would be given."""
+    """Runs a command line up to the start of the server, and returns what the server would be given."""
     given = {}
 
     async def serve(model, engine_config, server_config):
         given.update(model=model, **vars(engine_config), **vars(server_config))
 
     def run(line):
-        assert cli.main(["serve", *shlex.split(line)]) == 0
+        assert main(["serve", *shlex.split(line)]) == 0
         return given
 
     monkeypatch.setattr("mmserve.server.run.serve", serve)
@@ -78,5 +78,5 @@ def test_what_cannot_be_honoured_is_refused(launch, capsys, line, remedy):
 
 def test_every_alias_is_in_the_manual():
     manual = (Path(__file__).parents[2] / "docs/migrating.md").read_text()
-    flags = launch_lines.RENAMED | launch_lines.NEEDLESS | launch_lines.NEEDLESS_SWITCHES
+    flags = launch_lines.RENAMED | launch_lines.IGNORED_OPTIONS | launch_lines.IGNORED_SWITCHES
     assert [flag for flag in flags if f"`{flag}`" not in manual] == []

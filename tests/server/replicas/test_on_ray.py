@@ -32,7 +32,7 @@ from tests.support.servers import MMSERVE, Server, free_port, serving, wait_unti
 
 pytestmark = [pytest.mark.ray, pytest.mark.filterwarnings("ignore::DeprecationWarning:ray")]
 
-EXAMPLE = Path(__file__).parents[2] / "examples" / "serve_cluster.yaml"
+EXAMPLE = Path(__file__).parents[3] / "examples" / "serve_cluster.yaml"
 KEY = "key-" + secrets.token_hex(8)
 AUTHORIZED = {"Authorization": f"Bearer {KEY}"}
 CONTEXT = 32768

@@ -1,1 +1,1 @@
-"""Images to embeddings. Imports nothing else from mmserve; kernels come through `kernels.Kernels`."""
+"""Images to embeddings. It never imports mmserve: kernels come through `kernels.Kernels`."""

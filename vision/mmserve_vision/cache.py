@@ -1,4 +1,4 @@
-"""Tiles' embeddings by content, so that a retry, a second question or a blank tile skips the tower."""
+"""Caches each tile's embeddings by its pixels, so that a retry, a second question or a blank tile skips the tower."""
 
 import hashlib
 from collections import OrderedDict
@@ -9,7 +9,7 @@ from mmserve_vision.tower import PreparedImage
 
 
 def name_tiles(images: list[PreparedImage], salt: str) -> None:
-    """Keys each tile by all its pixels as preprocessed, which covers the options too. Runs in the pool."""
+    """Gives each tile its cache key. Preprocessed pixels reflect the request's options too. Runs in the pool."""
     for tile in (tile for image in images for tile in image.tiles):
         digest = hashlib.sha256(ascii((salt, tile.grid)).encode())
         digest.update(tile.patches.ravel().data)
@@ -17,7 +17,7 @@ def name_tiles(images: list[PreparedImage], salt: str) -> None:
 
 
 class EmbeddingCache:
-    """Drops the least recently used."""
+    """When it is full, it drops the least recently used entry."""
 
     def __init__(self, max_bytes: int) -> None:
         self._max_bytes = max_bytes

@@ -11,13 +11,14 @@ from torch import Tensor
 
 from mmserve_vision.cache import EmbeddingCache
 from mmserve_vision.kernels import Event, Kernels, SliceLimits
-from mmserve_vision.tower import PreparedImage, Resumable, Tile, Tower, join_rows
+from mmserve_vision.tower import PreparedImage, Tile, Tower, join_rows
+from mmserve_vision.vit import Resumable
 
 logger = logging.getLogger(__name__)
 
 # Enough for the card to go on encoding while the host launches a prefill pass.
 MAX_SLICES_IN_FLIGHT = 16
-FULL_ENOUGH = 0.75
+FULL_ENOUGH = 0.75  # a batch that is this full does not wait for more images
 
 
 Results = dict[int, Tensor | Exception]
@@ -30,7 +31,7 @@ class EncodeRequest:
     keys: list[Hashable]  # of the images' tiles, in order
     missing: dict[Hashable, Tile] = field(default_factory=dict)
     features: dict[Hashable, Tensor] = field(default_factory=dict)
-    goes_alone: bool = False  # after a shared batch has failed, to find whose fault it was
+    is_isolated: bool = False  # set when its batch fails: it is then encoded alone, to find the faulty image
     added: float = field(default_factory=time.perf_counter)
 
 
@@ -43,7 +44,7 @@ class Encoder:
         self._requests: dict[int, EncodeRequest] = {}
         self._batch: Resumable[None] | None = None
         self._slices: deque[Event] = deque()
-        # By request. Results share the event that ends their slice.
+        # By request id. All results of a slice are ready at the event that ends it.
         self._results: Results = {}
         self._launched: deque[tuple[Event, Results]] = deque()
 
@@ -82,7 +83,7 @@ class Encoder:
         return bool(self._requests) and self.slices_in_flight() < MAX_SLICES_IN_FLIGHT
 
     def is_gathering(self, patience: float, enough_requests: int) -> bool:
-        """Whether the next batch would have much room and few requests, none `patience` seconds old."""
+        """Whether to wait for a fuller batch. No request waits for more than `patience` seconds."""
         if self._batch or len(self._requests) >= enough_requests:
             return False
         if time.perf_counter() - next(iter(self._requests.values())).added >= patience:
@@ -107,7 +108,7 @@ class Encoder:
         self._release_results(event)
 
     def wait(self) -> None:
-        """Block until the oldest running slice is done."""
+        """Blocks until the oldest running slice is done."""
         if self._slices:
             self._slices.popleft().synchronize()
 
@@ -124,14 +125,14 @@ class Encoder:
         batch: dict[Hashable, Tile] = {}
         room = self._limits.batch_patches
         for request in sorted(self._requests.values(), key=lambda request: request.rank):
-            if batch and request.goes_alone:
+            if batch and request.is_isolated:
                 break
             for key, tile in request.missing.items():
                 room -= 0 if key in batch else len(tile.patches)
                 if batch and room < 0:
                     return batch
                 batch[key] = tile
-                if request.goes_alone:
+                if request.is_isolated:
                     return batch
         return batch
 
@@ -144,7 +145,7 @@ class Encoder:
         except Exception as error:  # if the device itself has failed, the next step will say so
             for request_id, request in list(self._requests.items()):
                 if request.missing.keys() & batch.keys():
-                    request.goes_alone = True
+                    request.is_isolated = True
                     if len(batch) == 1:
                         self._fail(request_id, error)
             return

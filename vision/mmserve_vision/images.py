@@ -69,7 +69,7 @@ def advice_for_unknown(data: bytes) -> str:
 
 
 def open_picture(data: bytes, max_pixels: int = MAX_PIXELS) -> Image.Image:
-    """As `open_image`, for a caller that reads one frame and must not drop pages unseen."""
+    """Like `open_image`, but refuses several pages, since the caller would silently read only the first."""
     image = open_image(data, max_pixels)
     with decoding():
         if isinstance(image, TiffImageFile) and image.is_animated and has_second_page(image):
@@ -122,7 +122,7 @@ def stretch_to_8_bits(image: Image.Image) -> Image.Image:
 
 
 def flatten(image: Image.Image) -> Image.Image:
-    """Composite RGBA on white, or on black when all that is drawn is too light to show on white."""
+    """Composites RGBA on white, or on black when all that is drawn is too light to show on white."""
     alpha = image.getchannel("A")
     histogram = alpha.histogram()
     if histogram[255] == image.width * image.height:

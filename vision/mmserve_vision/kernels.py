@@ -1,4 +1,4 @@
-"""What this package needs from a device and from a checkpoint."""
+"""What this package needs from a device."""
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager
@@ -22,9 +22,9 @@ class Event(Protocol):
     def synchronize(self) -> None: ...
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class SliceLimits:
-    """A slice of encoding ends at whichever limit it meets first."""
+    """Encoding runs in slices between decode steps. A slice ends at whichever limit it meets first."""
 
     batch_patches: int  # tiles are packed up to this; a larger tile goes alone
     seconds: float  # of host time
@@ -51,12 +51,3 @@ class Kernels(Protocol):
     def side_stream(self) -> AbstractContextManager[object]: ...
     def record_event(self) -> Event: ...
     def adopt(self, tensors: list[Tensor], event: Event) -> None: ...
-
-
-class WeightSource(Protocol):
-    def under(self, prefix: str) -> "WeightSource": ...
-    def skip(self, prefix: str) -> None: ...
-    def take(self, name: str, *shape: int) -> Tensor: ...
-    def take_linear(
-        self, name: str, outputs: int, inputs: int, bias: bool = True
-    ) -> tuple[Tensor, Tensor | None]: ...

@@ -1,4 +1,4 @@
-"""What towers share that take an image whole, in its own shape: Qwen2-VL's and PaddleOCR-VL's.
+"""The base of towers that take an image at its native resolution, such as Qwen2-VL's and PaddleOCR-VL's.
 
 A cell is the square of patches that becomes one embedding.
 """
@@ -13,7 +13,8 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL.Image import Image, Resampling
 
-from mmserve_vision.tower import OptionError, PreparedImage, Tile, Tower, parse_settings, require
+from mmserve_vision.checkpoint import require
+from mmserve_vision.tower import OptionError, PreparedImage, Tile, Tower, parse_settings
 
 # The reference refuses longer images. Here they are squeezed, if need be, to stay within the pixel budget.
 MAX_ASPECT_RATIO = 200
@@ -25,7 +26,7 @@ Pixels = Annotated[int, msgspec.Meta(ge=1)]
 
 
 class AreaRange(msgspec.Struct, forbid_unknown_fields=True):
-    """Areas, despite the names."""
+    """transformers calls them edges, but both are areas in pixels."""
 
     shortest_edge: Pixels | None = None
     longest_edge: Pixels | None = None
@@ -61,7 +62,7 @@ class NativeTower(Tower):
         self.patch_size: int = vision.patch_size
         self.merge: int = vision.spatial_merge_size  # a cell's side, in patches
         self.cell_size = self.patch_size * self.merge
-        # The device thread finds there what the pool has just worked out.
+        # Cached, because the device thread needs the same coordinates that the pool has just computed.
         self.coordinates = lru_cache(REMEMBERED_GRIDS)(self._coordinates)
         for name, value in (("patch_size", self.patch_size), ("merge_size", self.merge)):
             require(f"the preprocessor's {name}", preprocessor.get(name, value), value)
@@ -79,7 +80,7 @@ class NativeTower(Tower):
         return width, height
 
     def cell_order(self, rows: int, columns: int) -> NDArray[np.int64]:
-        """The cells' indices in reading order, in the order in which the ViT takes them."""
+        """The order in which the ViT takes the cells, as indices into reading order."""
         return np.arange(rows * columns)
 
     def _coordinates(self, grid: tuple[int, int]) -> NDArray[np.int32]:

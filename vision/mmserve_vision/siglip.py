@@ -5,9 +5,9 @@ from typing import Any
 
 from torch import Tensor
 
-from mmserve_vision.kernels import Kernels, WeightSource
-from mmserve_vision.tower import Resumable
-from mmserve_vision.vit import LayerNames, PatchEmbedding, Vit, VitShape
+from mmserve_vision.checkpoint import WeightSource
+from mmserve_vision.kernels import Kernels
+from mmserve_vision.vit import LayerNames, PatchEmbedding, Resumable, Vit, VitShape
 
 
 class Siglip:
@@ -34,6 +34,6 @@ class Siglip:
         self.vit = Vit(kernels, weights.under("encoder.layers."), shape, LayerNames())
 
     def encode_tiles(self, patches: Tensor) -> Resumable[Tensor]:
-        """Square tiles of the size it was trained on. Returns [patches, width], before the last norm."""
+        """Takes square tiles of the size that it was trained on. Returns [patches, width], before the last norm."""
         x = self.embed(patches).unflatten(0, (-1, self.side**2)) + self.positions
         return self.vit.run(x.flatten(0, 1), [self.side**2] * len(x))

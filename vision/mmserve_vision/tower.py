@@ -1,9 +1,9 @@
 """What a model family supplies in order to turn an image into embeddings."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Generator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, TypeVar
 
 import msgspec
 import numpy as np
@@ -11,18 +11,14 @@ from numpy.typing import NDArray
 from PIL.Image import Image
 from torch import Tensor
 
-if TYPE_CHECKING:
-    from mmserve_vision.vit import VitShape
+from mmserve_vision.vit import Resumable, VitShape
 
-T = TypeVar("T")
 S = TypeVar("S", bound=msgspec.Struct)
-# Work that yields wherever it may be paused, and returns its result.
-Resumable = Generator[None, None, T]
 
 
 @dataclass(eq=False)
 class Tile:
-    """A piece of an image that is encoded without regard to any other."""
+    """A piece of an image that is encoded independently of the other pieces."""
 
     patches: NDArray[np.uint8]  # [num_patches, patch * patch * 3], each as (y, x, channel)
     grid: tuple[int, int]  # in patches: (rows, columns)
@@ -42,11 +38,11 @@ class PreparedImage:
 
 class Tower(ABC):
     placeholder: str  # what the chat template writes for an image, and the token under each embedding
-    vit_shape: "VitShape"
+    vit_shape: VitShape
     max_tiles = 128
 
     def check_tiles(self, count: int) -> None:
-        """For `prepare`, before it spends the memory."""
+        """`prepare` calls this before it resizes, so that an oversized request costs no memory."""
         if count > self.max_tiles:
             raise OptionError(
                 f"the image would take over {self.max_tiles} tiles; ask for fewer, or raise --max-tiles"
@@ -54,14 +50,14 @@ class Tower(ABC):
 
     @abstractmethod
     def prepare(self, image: Image, overrides: Mapping[str, Any]) -> PreparedImage:
-        """Resize and cut an RGB image. Runs in the pool. Raises `OptionError` for bad `overrides`."""
+        """Resizes and cuts an RGB image. Runs in the pool. Raises `OptionError` for bad `overrides`."""
 
     @abstractmethod
     def encode(self, patches: Tensor, grids: list[tuple[int, int]]) -> Resumable[list[Tensor]]:
         """patches: the tiles' uint8 patches, packed. Returns [tokens, decoder width] for each tile."""
 
     def assemble(self, image: PreparedImage, features: list[Tensor]) -> list[Tensor]:
-        """An image's embeddings, in pieces of [tokens, width], from its tiles' outputs, which stay intact."""
+        """Joins the tiles' outputs into pieces of [tokens, width]. They are cached, so it must not change them."""
         return features
 
 
@@ -79,14 +75,8 @@ def parse_settings(kind: type[S], preprocessor: Mapping[str, Any], overrides: Ma
         raise OptionError(f"{error!s:.100}; this model takes {', '.join(names)}") from None
 
 
-def require(name: str, value: Any, *supported: Any) -> None:
-    """Refuse a checkpoint's setting that the tower does not implement."""
-    if value not in supported:
-        raise ValueError(f"{name} is {value!r}; supported: {', '.join(map(repr, supported))}")
-
-
 def join_rows(arrays: list[NDArray[Any]]) -> NDArray[Any]:
-    """`np.concatenate` would give up the GIL for each array, and the device thread would wait to get it back."""
+    """Concatenates while holding the GIL. NumPy releases it for each array, and getting it back is slow."""
     joined = bytearray().join([np.ascontiguousarray(array).data for array in arrays])
     return np.frombuffer(joined, arrays[0].dtype).reshape(-1, *arrays[0].shape[1:])
 

@@ -1,14 +1,18 @@
 """The vision transformer that all towers share, and the small layers before and after it."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Generator, Mapping
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
 import torch
 from torch import Tensor
 
-from mmserve_vision.kernels import Activation, Kernels, Layer, Norm, WeightSource
-from mmserve_vision.tower import Resumable, require
+from mmserve_vision.checkpoint import WeightSource, require
+from mmserve_vision.kernels import Activation, Kernels, Layer, Norm
+
+T = TypeVar("T")
+# Work that yields wherever it may be paused, and returns its result.
+Resumable = Generator[None, None, T]
 
 ACTIVATIONS: dict[str, Activation] = {
     "gelu": "gelu",
@@ -70,7 +74,7 @@ class VitLayer:
 
 @dataclass(frozen=True)
 class Windows:
-    """Shorter runs to which all layers but `global_layers` confine their attention."""
+    """Window attention: every layer but `global_layers` attends only within each of `lengths`."""
 
     lengths: list[int]
     global_layers: Collection[int]
@@ -122,11 +126,11 @@ class Vit:
         shape = self._shape
         width = self._shape.width
 
-        def stack(parts: tuple[str, ...], outputs: int, bias: bool = True) -> list[Any]:
-            linears = [weights.take_linear(part, outputs // len(parts), width, bias) for part in parts]
+        def stack(parts: tuple[str, ...], outputs: int, *, bias: bool = True) -> list[Any]:
+            linears = [weights.take_linear(part, outputs // len(parts), width, bias=bias) for part in parts]
             return [None if half[0] is None else torch.cat(half) for half in zip(*linears, strict=True)]
 
-        def closing_linear(name: str, inputs: int, gain_name: str | None) -> Layer:
+        def output_linear(name: str, inputs: int, gain_name: str | None) -> Layer:
             linear = kernels.bulk_linear(*weights.take_linear(name, width, inputs))
             if gain_name is None:
                 return linear
@@ -134,7 +138,7 @@ class Vit:
             gain = kernels.place(weights.take(gain_name, width))
             return lambda x: linear(x).mul_(gain)
 
-        qkv = stack(names.qkv, 3 * width, shape.has_qkv_bias)
+        qkv = stack(names.qkv, 3 * width, bias=shape.has_qkv_bias)
         if shape.rope_theta:
             channels = torch.arange(3 * width).view(3, shape.num_heads, -1)
             channels[:2] = channels[:2, :, kernels.rotary_order(self._head_dim)]
@@ -144,10 +148,10 @@ class Vit:
         return VitLayer(
             attention_norm=load_norm(kernels, weights, names.attention_norm, shape),
             qkv=kernels.bulk_linear(*qkv),
-            out=closing_linear(names.out, width, names.out_gain),
+            out=output_linear(names.out, width, names.out_gain),
             mlp_norm=load_norm(kernels, weights, names.mlp_norm, shape),
             up=up if len(names.up) == 1 else lambda x: kernels.swiglu(up(x)),
-            down=closing_linear(names.down, shape.mlp_width, names.down_gain),
+            down=output_linear(names.down, shape.mlp_width, names.down_gain),
         )
 
 

@@ -8,10 +8,11 @@ import msgspec
 from PIL.Image import Image, Resampling
 from torch import Tensor
 
-from mmserve_vision.kernels import Kernels, WeightSource
+from mmserve_vision.checkpoint import WeightSource
+from mmserve_vision.kernels import Kernels
 from mmserve_vision.siglip import Siglip
-from mmserve_vision.tower import PreparedImage, Resumable, Tower, cut_into_tiles, parse_settings
-from mmserve_vision.vit import VitShape, load_norm, pixel_shuffle
+from mmserve_vision.tower import PreparedImage, Tower, cut_into_tiles, parse_settings
+from mmserve_vision.vit import Resumable, VitShape, load_norm, pixel_shuffle
 
 BOUNDARY = "<fake_token_around_image>"
 OVERVIEW = "<global-img>"

@@ -8,19 +8,13 @@ import torch
 from PIL.Image import Image, Resampling
 from torch import Tensor
 
-from mmserve_vision.kernels import Kernels, WeightSource
-from mmserve_vision.tower import (
-    OptionError,
-    PreparedImage,
-    Resumable,
-    Tower,
-    cut_into_tiles,
-    parse_settings,
-    require,
-)
+from mmserve_vision.checkpoint import WeightSource, require
+from mmserve_vision.kernels import Kernels
+from mmserve_vision.tower import OptionError, PreparedImage, Tower, cut_into_tiles, parse_settings
 from mmserve_vision.vit import (
     LayerNames,
     PatchEmbedding,
+    Resumable,
     Vit,
     VitShape,
     load_layer_norm,

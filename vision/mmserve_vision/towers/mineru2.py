@@ -10,12 +10,13 @@ import torch.nn.functional as F
 from PIL.Image import Image, Resampling
 from torch import Tensor
 
-from mmserve_vision.kernels import Kernels, WeightSource
+from mmserve_vision.checkpoint import WeightSource, require
+from mmserve_vision.kernels import Kernels
 from mmserve_vision.siglip import Siglip
-from mmserve_vision.tower import OptionError, PreparedImage, Resumable, Tower, cut_into_tiles, require
-from mmserve_vision.vit import VitShape, load_projector
+from mmserve_vision.tower import OptionError, PreparedImage, Tower, cut_into_tiles
+from mmserve_vision.vit import Resumable, VitShape, load_projector
 
-# A map is left as it is unless its sides are this much too long.
+# As in the reference, a feature map is shrunk only if its sides are too long by this factor.
 MIN_SHRINK = 1.1
 
 

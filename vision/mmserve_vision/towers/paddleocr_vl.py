@@ -8,11 +8,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from mmserve_vision.kernels import Kernels, WeightSource
+from mmserve_vision.checkpoint import WeightSource
+from mmserve_vision.kernels import Kernels
 from mmserve_vision.native import NativeTower, rope_theta
 from mmserve_vision.siglip import Siglip
-from mmserve_vision.tower import Resumable, join_rows
-from mmserve_vision.vit import VitShape, load_layer_norm, load_norm, load_projector
+from mmserve_vision.tower import join_rows
+from mmserve_vision.vit import Resumable, VitShape, load_layer_norm, load_norm, load_projector
 
 DEFAULT_AREA = (384**2, 1536**2)
 PROJECTOR_EPS = 1e-5
@@ -61,7 +62,7 @@ class PaddleOcrVlTower(NativeTower):
         return list(self._project(cells).split(self.cell_counts(grids)))
 
     def _interpolate_positions(self, in_table: Tensor) -> Tensor:
-        """Bilinear, as one product for tiles of all shapes. in_table: [patches, 2], fractional."""
+        """Interpolates bilinearly, in one product for tiles of all shapes. in_table: [patches, 2], fractional."""
         shares = (1 - (in_table[:, :, None] - self._table_lines).abs()).clamp(min=0)  # [patches, 2, side]
         weights = (shares[:, 0, :, None] * shares[:, 1, None, :]).flatten(1)
         return weights.to(self._kernels.dtype) @ self._siglip.positions

@@ -10,10 +10,20 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from mmserve_vision.kernels import Kernels, WeightSource
+from mmserve_vision.checkpoint import WeightSource
+from mmserve_vision.kernels import Kernels
 from mmserve_vision.native import NativeTower, rope_theta
-from mmserve_vision.tower import PreparedImage, Resumable, join_rows
-from mmserve_vision.vit import LayerNames, PatchEmbedding, Vit, VitShape, Windows, load_norm, load_projector
+from mmserve_vision.tower import PreparedImage, join_rows
+from mmserve_vision.vit import (
+    LayerNames,
+    PatchEmbedding,
+    Resumable,
+    Vit,
+    VitShape,
+    Windows,
+    load_norm,
+    load_projector,
+)
 
 DEFAULT_AREA = (4 * 28**2, 1280 * 28**2)
 EPS = 1e-6
@@ -89,7 +99,7 @@ class Qwen25VlTower(Qwen2VlTower):
         return Windows((np.concatenate(cells) * self.merge**2).tolist(), self._global_layers)
 
     def assemble(self, image: PreparedImage, features: list[Tensor]) -> list[Tensor]:
-        """Back from the order of windows to reading order."""
+        """Puts the cells, which were encoded window by window, back in reading order."""
         orders = [self.cell_order(*np.floor_divide(tile.grid, self.merge)) for tile in image.tiles]
         return [
             cells.index_select(0, self._kernels.upload(torch.from_numpy(order.argsort())))

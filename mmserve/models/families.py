@@ -13,6 +13,7 @@ from mmserve.errors import LoadError
 from mmserve.models import mineru2
 from mmserve.models.checkpoint import Checkpoint
 from mmserve.models.decoder import Decoder
+from mmserve.models.spec import DecoderSpec, DecoderTraits, describe_decoder
 from mmserve.models.weights import DummyWeights, Weights, open_weights
 from mmserve_vision.tower import Tower
 from mmserve_vision.towers.idefics3 import Idefics3Tower
@@ -25,15 +26,17 @@ logger = logging.getLogger(__name__)
 
 
 def read_config(checkpoint: Checkpoint) -> Any:
-    # transformers rewrites the nested parts of what it is given.
+    # A copy, because transformers rewrites the nested parts of what it is given.
     return AutoConfig.for_model(**deepcopy(checkpoint.config))
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Family:
+    # None where the checkpoint chooses: its text config then names one of the text families.
+    decoder: DecoderTraits | None
     tower: Callable[[Any, Mapping[str, Any], Weights, Backend], Tower] | None = None
     body_prefix: str = "model."
-    # From the other prefixes under which versions of transformers save weights, to the ones read here.
+    # Releases of transformers save weights under different prefixes. This maps them to the ones read here.
     renames: Mapping[str, str] = field(default_factory=dict)
     # The rest is for a model that transformers does not know. The last two replace the checkpoint's own.
     read_config: Callable[[Checkpoint], Any] = read_config
@@ -41,28 +44,38 @@ class Family:
     chat_template: str | None = None
 
 
+MROPE = {"mrope_section": [16, 24, 24]}
+QWEN2 = DecoderTraits(always_has_qkv_bias=True)
+QWEN2_VL = DecoderTraits(always_has_qkv_bias=True, rope_defaults=MROPE)
+ERNIE = DecoderTraits(attention_bias_flag="use_bias", mlp_bias_flag="use_bias", rope_defaults=MROPE)
+TEXT_DECODERS = {"llama": DecoderTraits(), "qwen2": QWEN2, "qwen3": DecoderTraits(has_qk_norms=True)}
+
 QWEN_RENAMES = {"model.language_model.": "model.", "model.visual.": "visual."}
 INTERNVL_RENAMES = {
     "language_model.lm_head.": "lm_head.",
     "language_model.model.": "language_model.",
     "model.": "",
 }
+IDEFICS3 = Family(decoder=None, tower=Idefics3Tower, body_prefix="model.text_model.")
 FAMILIES = {
-    "llama": Family(),
-    "qwen2": Family(),
-    "qwen3": Family(),
-    "idefics3": Family(Idefics3Tower, "model.text_model."),
-    "smolvlm": Family(Idefics3Tower, "model.text_model."),
+    **{name: Family(decoder=traits) for name, traits in TEXT_DECODERS.items()},
+    "idefics3": IDEFICS3,
+    "smolvlm": IDEFICS3,
     "mineru2_qwen": Family(
-        Mineru2Tower,
+        decoder=QWEN2,
+        tower=Mineru2Tower,
         read_config=mineru2.read_config,
         preprocessor=mineru2.PREPROCESSOR,
         chat_template=mineru2.CHAT_TEMPLATE,
     ),
-    "qwen2_vl": Family(Qwen2VlTower, renames=QWEN_RENAMES),
-    "qwen2_5_vl": Family(Qwen25VlTower, renames=QWEN_RENAMES),
-    "paddleocr_vl": Family(PaddleOcrVlTower, renames=QWEN_RENAMES | {"model.projector.": "mlp_AR."}),
-    "internvl": Family(InternVlTower, "language_model.", INTERNVL_RENAMES),
+    "qwen2_vl": Family(decoder=QWEN2_VL, tower=Qwen2VlTower, renames=QWEN_RENAMES),
+    "qwen2_5_vl": Family(decoder=QWEN2_VL, tower=Qwen25VlTower, renames=QWEN_RENAMES),
+    "paddleocr_vl": Family(
+        decoder=ERNIE, tower=PaddleOcrVlTower, renames=QWEN_RENAMES | {"model.projector.": "mlp_AR."}
+    ),
+    "internvl": Family(
+        decoder=None, tower=InternVlTower, body_prefix="language_model.", renames=INTERNVL_RENAMES
+    ),
 }
 
 
@@ -105,14 +118,23 @@ def load_config(checkpoint: Checkpoint) -> Any:
         raise LoadError(f"the config.json in {checkpoint.folder} is not valid: {error}") from error
 
 
+def load_spec(checkpoint: Checkpoint) -> DecoderSpec:
+    config = load_config(checkpoint)
+    text = config.get_text_config()
+    traits = find_family(checkpoint).decoder or TEXT_DECODERS.get(text.model_type)
+    if traits is None:
+        raise LoadError(
+            f"decoder {text.model_type!r} is not supported; these are: {', '.join(TEXT_DECODERS)}"
+        )
+    return describe_decoder(text, traits, is_head_tied=is_head_tied(checkpoint, config))
+
+
 def load_decoder(checkpoint: Checkpoint, backend: Backend, load_format: str) -> tuple[Decoder, Weights]:
     """Also returns the weights that are left."""
     family = find_family(checkpoint)
-    config = load_config(checkpoint)
     weights = DummyWeights(checkpoint) if load_format == "dummy" else open_weights(checkpoint, family.renames)
     body = weights.under(family.body_prefix)
-    head = weights.under("lm_head.")
-    return Decoder(config.get_text_config(), body, head, is_head_tied(checkpoint, config), backend), weights
+    return Decoder(load_spec(checkpoint), body, weights.under("lm_head."), backend), weights
 
 
 def load_model(checkpoint: Checkpoint, backend: Backend, load_format: str = "auto") -> Model:

@@ -44,13 +44,13 @@ class Weights:
         return tensor
 
     def take_linear(
-        self, name: str, outputs: int, inputs: int, bias: bool = True
+        self, name: str, outputs: int, inputs: int, *, bias: bool = True
     ) -> tuple[Tensor, Tensor | None]:
         weight = self.take(f"{name}.weight", outputs, inputs)
         return weight, self.take(f"{name}.bias", outputs) if bias else None
 
     def skip(self, prefix: str) -> None:
-        """Mark weights as known and unused."""
+        """Marks the weights under `prefix` as unused on purpose, so that they are not reported as left over."""
         for name in [name for name in self._unread if name.startswith(self._prefix + prefix)]:
             del self._unread[name]
 
@@ -63,7 +63,7 @@ class Weights:
 
 
 class DummyWeights(Weights):
-    """Any weight that is asked for, made up, and scaled to keep activations finite. The same on every run."""
+    """Makes up any weight that is asked for, the same on every run, and scaled to keep activations finite."""
 
     def __init__(self, checkpoint: Checkpoint) -> None:
         super().__init__({})
@@ -93,7 +93,7 @@ def count_weights(checkpoint: Checkpoint) -> int:
 
 
 def open_weights(checkpoint: Checkpoint, renames: Mapping[str, str]) -> Weights:
-    """A name that starts with a key of `renames` gets its value there instead; the first match counts."""
+    """`renames` replaces the prefixes of names; the first prefix that matches is used."""
     if not (paths := weight_files(checkpoint)):
         raise LoadError(f"{checkpoint.folder} has no .safetensors file; convert the weights to safetensors")
     readers: dict[str, Callable[[], Tensor]] = {}

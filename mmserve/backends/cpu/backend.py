@@ -3,6 +3,7 @@
 import ctypes
 import math
 from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import replace
 
 import numpy as np
@@ -25,9 +26,26 @@ ONEDNN_ACTIVATIONS = {
 }
 
 
+def has_operators(namespace: str, *names: str) -> bool:
+    """These are not part of torch's public interface, so any release or build may lack them."""
+    return all(hasattr(getattr(torch.ops, namespace), name) for name in names)
+
+
+HAS_FBGEMM = "fbgemm" in torch.backends.quantized.supported_engines and has_operators(
+    "quantized", "linear_prepack_fp16", "linear_dynamic_fp16"
+)
+HAS_ONEDNN = (
+    torch.backends.mkldnn.is_available()
+    and torch.backends.cpu.get_cpu_capability().startswith("AVX")
+    and has_operators("mkldnn", "_reorder_linear_weight", "_linear_pointwise")
+)
+# torch asks each argument for `__torch_function__`, and a packed weight takes 20 µs a call to refuse.
+skip_override_lookup = getattr(torch._C, "DisableTorchFunctionSubclass", nullcontext)
+
+
 def weighted_sums(table: Tensor, rows: Tensor, offsets: Tensor, weights: Tensor) -> Tensor:
     """For each run of `rows` between two offsets, the sum of those rows of `table` times their weights."""
-    return torch.embedding_bag(table, rows, offsets, False, 0, False, weights, True)[0]
+    return torch.embedding_bag(table, rows, offsets, per_sample_weights=weights, include_last_offset=True)[0]
 
 
 class CpuCache(KVCache):
@@ -117,7 +135,7 @@ class CpuCache(KVCache):
 class CpuBackend(PortableBackend):
     name = "cpu"
     cache_type = CpuCache
-    # Nothing is captured, and every padded place costs time, so all widths are on offer.
+    # Nothing is captured, and every padded place costs time, so every width is allowed.
     tuning = replace(PortableBackend.tuning, block_size=128, draft_widths=(2, 3, 4, 5, 6, 7, 8))
 
     def new_cache(self, shape: CacheShape, num_blocks: int) -> KVCache:
@@ -133,7 +151,7 @@ class CpuBackend(PortableBackend):
     def linear(self, weight: Tensor, bias: Tensor | None = None) -> Layer:
         """Weights stay in 16 bits, which halves what a step reads; the arithmetic is float32."""
         fits_float16 = weight.itemsize == 2 and weight.abs().max() <= torch.finfo(torch.float16).max
-        if not (fits_float16 and "fbgemm" in torch.backends.quantized.supported_engines):
+        if not (fits_float16 and HAS_FBGEMM):
             return super().linear(weight, bias)
         packed = torch.ops.quantized.linear_prepack_fp16(
             weight.float(), None if bias is None else self.place(bias)
@@ -141,8 +159,7 @@ class CpuBackend(PortableBackend):
         multiply = torch.ops.quantized.linear_dynamic_fp16.default
 
         def linear(x: Tensor) -> Tensor:
-            # torch would ask `packed` for `__torch_function__`, and the refusal takes 20 µs a call.
-            with torch._C.DisableTorchFunctionSubclass():
+            with skip_override_lookup():
                 out: Tensor = multiply(x, packed)
             return out
 
@@ -152,8 +169,7 @@ class CpuBackend(PortableBackend):
         self, weight: Tensor, bias: Tensor | None = None, activation: Activation | None = None
     ) -> Layer:
         """oneDNN, which fuses the activation and, unlike MKL, uses the widest kernels on AMD too."""
-        has_onednn = torch.backends.mkldnn.is_available() and torch.cpu._is_avx2_supported()
-        if not has_onednn or weight.numel() < MIN_ONEDNN_WEIGHTS:
+        if not HAS_ONEDNN or weight.numel() < MIN_ONEDNN_WEIGHTS:
             return super().bulk_linear(weight.float(), bias, activation)
         # quick_gelu(x) is swish(slope * x) / slope.
         slope = QUICK_GELU_SLOPE if activation == "quick_gelu" else 1
@@ -175,7 +191,7 @@ class CpuBackend(PortableBackend):
 
         def norm(x: Tensor, residual: Tensor | None = None) -> tuple[Tensor, Tensor]:
             total = x if residual is None else x.add_(residual)
-            length = torch.linalg.vector_norm(total, 2, -1, True).hypot_(floor)
+            length = torch.linalg.vector_norm(total, dim=-1, keepdim=True).hypot_(floor)
             return total.div(length).mul_(gain), total
 
         return norm

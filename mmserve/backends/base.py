@@ -38,6 +38,10 @@ class Tuning:
     draft_widths: tuple[int, ...] = (4, 8)  # each is a graph for every row bucket that may draft
 
 
+class Capture(Protocol):
+    def __call__(self, run: Callable[[], None], attends: bool) -> Replay: ...
+
+
 class Stamp(Protocol):
     """A timed point in a stream's work."""
 

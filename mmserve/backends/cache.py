@@ -77,9 +77,9 @@ class KVCache:
             self._storage[:, :, block].zero_()
 
     def begin(self, batch: AttentionBatch, angles: Tensor) -> Attend:
-        """Do once what all layers of a step share. angles: [T, head_dim / 2] float32.
+        """Prepares what all layers of a step share. angles: [T, head_dim / 2] float32.
 
-        The result rotates q and k, stores k and v, and attends.
+        The returned function rotates q and k, stores k and v, and attends.
         """
         heads = self.shape.num_heads
         kv_heads = self.shape.num_kv_heads
@@ -107,7 +107,7 @@ class KVCache:
         return write
 
     def _reader(self, batch: AttentionBatch) -> Read:
-        """Attention over a copy of each sequence's blocks. In a graph that is the longest context's worth."""
+        """Attention over a copy of each sequence's blocks. A graph always copies the longest context."""
         attention = folded_attention if batch.is_decode else masked_attention
         if batch.is_decode:
             groups = [(batch.block_table, batch.indices, max(batch.kv_lengths))]

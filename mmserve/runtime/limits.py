@@ -9,7 +9,7 @@ from mmserve.errors import LoadError
 from mmserve.models.decoder import Decoder
 from mmserve.scheduling.scheduler import LOOKAHEAD
 
-# Without a setting, a longer context than this is not worth its cache to a small model.
+# Small models rarely use a longer context, and the cache must hold a whole one, so more is opt-in.
 DEFAULT_MAX_MODEL_LEN = 32768
 
 
@@ -49,6 +49,6 @@ def settle_limits(config: EngineConfig, decoder: Decoder, backend: Backend) -> L
 
 
 def count_blocks(config: EngineConfig, limits: Limits, affordable_tokens: Callable[[], int]) -> int:
-    """At least one full request's blocks, at most what all rows could use, and the scratch block."""
+    """Enough for one whole request and no more than all rows could use, plus the scratch block."""
     wanted = (config.kv_cache_tokens or affordable_tokens()) // limits.block_size
     return 1 + min(max(wanted, limits.max_blocks_per_row), limits.max_rows * limits.max_blocks_per_row)

@@ -1,4 +1,4 @@
-"""The device thread's work: one step in flight, with planning, delivery and encoding in its shadow."""
+"""The device thread's work: one step in flight, while the host plans, delivers and launches encoding."""
 
 import time
 from collections.abc import Callable
@@ -16,8 +16,7 @@ from mmserve.runtime.timeline import Timeline
 from mmserve.scheduling.blocks import SCRATCH_BLOCK
 from mmserve.scheduling.next_step import NextStep
 from mmserve.scheduling.plan import Plan
-from mmserve.scheduling.scheduler import Scheduler, Selection
-from mmserve.scheduling.sequence import Sequence
+from mmserve.scheduling.scheduler import Accepted, Scheduler, Selection
 from mmserve.telemetry.metrics import Metrics
 from mmserve.telemetry.trace import DECODE, HOST, VISION
 from mmserve_vision.encoder import Encoder
@@ -30,12 +29,12 @@ class Step:
     plan: Plan
     started: float
     done: Event
-    # Once it is done:
+    # These are set once it is done.
     ended: float = 0.0
     chosen: list[list[int]] = field(default_factory=list)  # [entry][place]
 
     @property
-    def is_sound(self) -> bool:
+    def is_finite(self) -> bool:
         return NOT_A_NUMBER not in chain.from_iterable(self.chosen)
 
 
@@ -43,7 +42,7 @@ class Step:
 class Result:
     is_decode: bool
     seconds: float
-    committed: list[tuple[int, Sequence, list[int]]]  # (entry, sequence, new tokens)
+    committed: list[Accepted]
     logprobs: dict[int, list[RawLogprobs]]  # by entry
 
 
@@ -53,11 +52,12 @@ class Pipeline:
         scheduler: Scheduler,
         runner: Runner,
         encoder: Encoder | None,
-        overlap: bool,
         tuning: Tuning,
         metrics: Metrics,
         timeline: Timeline,
         deliver: Callable[[list[Progress]], None],
+        *,
+        overlap: bool,
     ) -> None:
         self._scheduler = scheduler
         self._runner = runner
@@ -96,12 +96,12 @@ class Pipeline:
                 self._encoder.discard(request_id)
 
     def turn(self) -> None:
-        self._take_in()
+        self._admit()
         selection = self._scheduler.select()
         next_step = self._anticipate(selection) if selection else None
         # With overlap, the device is idle from the end of this wait to the launch: keep that stretch short.
         step = self._wait()
-        if step and selection and next_step and step.is_sound and (plan := next_step.complete(step.chosen)):
+        if step and selection and next_step and step.is_finite and (plan := next_step.complete(step.chosen)):
             self._launch(selection, plan)
             next_step.launched()
             self._commit(step)
@@ -115,14 +115,14 @@ class Pipeline:
         self._encode(selection)
 
     def drain(self) -> None:
-        """Wait for both streams, which still use buffers that are about to be freed."""
+        """Waits for both streams, which still use buffers that are about to be freed."""
         if self._step:
             self._step.done.synchronize()
         while self._encoder and self._encoder.slices_in_flight():
             self._encoder.wait()
         self._timeline.collect(wait=True)
 
-    def _take_in(self) -> None:
+    def _admit(self) -> None:
         if self._encoder:
             for request_id, result in self._encoder.collect():
                 if isinstance(result, Tensor):
@@ -144,15 +144,13 @@ class Pipeline:
 
     def _anticipate(self, selection: Selection) -> NextStep | None:
         running = self._step
-        # Where replies end at nearly every step, the work would be wasted.
-        if not (running and running.plan.is_decode and self._batch_is_steady):
-            return None
-        if running.selection.sequences != selection.sequences:
+        # While replies end at nearly every step, the batch changes and a plan made ahead would be wasted.
+        if not (running and self._batch_is_steady and selection.continues(running.selection)):
             return None
         self._runner.anticipate(running.plan)
         if not self._runner.sampler.scoring_rows.isdisjoint(running.plan.rows):
             return None  # the next launch would overwrite log-probabilities that have not been read
-        return self._scheduler.next_step(running.plan, selection.sequences)
+        return self._scheduler.next_step(running.plan, selection)
 
     def _launch(self, selection: Selection, plan: Plan) -> None:
         started = time.perf_counter()
@@ -173,14 +171,14 @@ class Pipeline:
         return step
 
     def _commit(self, step: Step | None) -> None:
-        """Only what the next plan depends on; `_report` does the rest."""
+        """Does only what the next plan depends on, since the device may be idle. `_report` does the rest."""
         if step is None:
             return
         plan = step.plan
         sampler = self._runner.sampler
         seconds = step.ended - step.started
-        if not step.is_sound:
-            self._fail_unsound(step)
+        if not step.is_finite:
+            self._fail_not_finite(step)
         num_running = len(self._scheduler.running)
         committed = self._scheduler.commit(step.selection, plan, step.chosen, seconds)
         self._batch_is_steady = len(self._scheduler.running) == num_running
@@ -193,7 +191,7 @@ class Pipeline:
                     )
         self._result = Result(plan.is_decode, seconds, committed, logprobs)
 
-    def _fail_unsound(self, step: Step) -> None:
+    def _fail_not_finite(self, step: Step) -> None:
         for sequence, blocks, tokens in zip(
             step.selection.sequences, step.plan.blocks, step.chosen, strict=True
         ):
@@ -240,7 +238,7 @@ class Pipeline:
                 if sequence.finish_reason:
                     del self._requests[sequence.id]
             if result.is_decode:
-                self._decode_tokens.inc(sum([len(tokens) for _, _, tokens in result.committed]))
+                self._decode_tokens.inc(sum([len(accepted.tokens) for accepted in result.committed]))
             self._stage_seconds["decode" if result.is_decode else "prefill"].observe(result.seconds)
         self._outbox.send(more_is_coming=self._step is not None and self._step.plan.is_decode)
         if preemptions := self._scheduler.num_preemptions:

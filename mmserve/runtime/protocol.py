@@ -1,6 +1,7 @@
 """What crosses between the event loop and the device thread."""
 
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -10,8 +11,18 @@ from mmserve.request import FinishReason, Options
 from mmserve.scheduling.sequence import Sequence
 from mmserve_vision.tower import PreparedImage
 
-# The chosen token's log-probability, then the likeliest tokens and theirs.
-RawLogprobs = tuple[float, list[int], list[float]]
+
+class RawLogprobs(NamedTuple):
+    logprob: float  # of the chosen token
+    top_tokens: list[int]
+    top_logprobs: list[float]
+
+
+class PredictionUse(NamedTuple):
+    """How many tokens drafted from the caller's prediction the model has accepted and rejected."""
+
+    accepted: int = 0
+    rejected: int = 0
 
 
 @dataclass
@@ -38,7 +49,7 @@ class Prompt:
 
 @dataclass(eq=False)
 class EngineRequest:
-    """Belongs to the device thread once submitted."""
+    """A preprocessed request. Once it is submitted, only the device thread may touch it."""
 
     sequence: Sequence
     prompt: Prompt
@@ -48,11 +59,11 @@ class EngineRequest:
 
 @dataclass(slots=True)
 class Progress:
-    """What a request has gained since it last heard."""
+    """A request's new tokens since the last delivery."""
 
     request_id: int
     tokens: list[int]
     logprobs: list[RawLogprobs] = field(default_factory=list)
     finish_reason: FinishReason | None = None
     error: str | None = None
-    predicted: tuple[int, int] = (0, 0)  # the prediction's tokens so far: (accepted, rejected)
+    predicted: PredictionUse = field(default_factory=PredictionUse)  # since the request began

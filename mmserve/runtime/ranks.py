@@ -16,6 +16,7 @@ from multiprocessing.connection import Connection
 from typing import Any
 
 import torch
+from msgspec.structs import replace
 
 from mmserve.backends import create_backend
 from mmserve.backends.base import Backend
@@ -28,16 +29,25 @@ from mmserve.models.families import load_decoder
 from mmserve.request import Options
 from mmserve.runtime.limits import Limits
 from mmserve.runtime.protocol import EngineRequest, Prompt
+from mmserve.runtime.rank_messages import (
+    AllocateCache,
+    ClearBlocks,
+    Join,
+    Launch,
+    Load,
+    OpenRow,
+    ReportCacheBudget,
+)
 from mmserve.runtime.runner import Runner
 from mmserve.scheduling.plan import Plan
 from mmserve.scheduling.sequence import Sequence
 from mmserve_vision.kernels import Event
 
-NOTICE_SECONDS = 2
+NOTICE_SECONDS = 2  # how long a watcher may take to notice that a rank has died
 
 
 class Followers:
-    """Rank 0's hold on the other ranks, of which there may be none."""
+    """The processes of the other ranks, as rank 0 manages them. There may be none."""
 
     def __init__(self, on_loss: Callable[[EngineError], None]) -> None:
         """`on_loss` is called on a thread of its own, since the device thread may be stuck in a collective."""
@@ -53,7 +63,7 @@ class Followers:
             try:
                 yield
             except Exception:
-                # Rank 0 trips over a dead rank a moment before its watcher can name it.
+                # A collective fails a moment before the watcher reports the dead rank, whose message is clearer.
                 if not (self._children and self._loss_reported.wait(NOTICE_SECONDS)):
                     raise
             finally:
@@ -62,31 +72,31 @@ class Followers:
                     gc.collect()  # a process group cannot close while a graph holds its collectives
 
     def start(self, checkpoint: Checkpoint, config: EngineConfig, backend: Backend) -> None:
-        """They load their shards while rank 0 loads its own."""
+        """Returns at once, so that they load their shards while rank 0 loads its own."""
         for rank in range(1, backend.group.size):
             child = Child(follow)
             self._children.append(child)
             threading.Thread(target=self._watch, args=(child, rank, backend), daemon=True).start()
-            child.connection.send((str(checkpoint.folder), config, rank))
+            child.connection.send(Load(str(checkpoint.folder), config, rank))
 
     def join(self, backend: Backend, limits: Limits) -> None:
-        self._replies()  # they have loaded
+        self._replies()  # each answers once it has loaded
         folder = self._exits.enter_context(tempfile.TemporaryDirectory(prefix="mmserve-"))
         meeting_place = os.path.join(folder, "ranks")
-        self.tell(meeting_place, backend.rungs, limits)
+        self.tell(Join(meeting_place, backend.rungs, limits))
         self._exits.enter_context(backend.joined(meeting_place))
 
-    def tell(self, *message: object) -> None:
+    def tell(self, message: object) -> None:
         data = pickle.dumps(message)
         for child in self._children:
             child.connection.send_bytes(data)
 
-    def ask(self, *message: object) -> list[Any]:
-        self.tell(*message)
+    def cache_budgets(self) -> list[int]:
+        self.tell(ReportCacheBudget())
         return self._replies()
 
     def dismiss(self) -> None:
-        """From any thread."""
+        """Ends their processes. Any thread may call it."""
         if self._children and self.dismissed_at is None:
             self.dismissed_at = time.monotonic()
         for child in self._children:
@@ -105,64 +115,62 @@ class Followers:
 
 
 class LeadingRunner(Runner):
-    """Tells the followers first, so that their launches overlap its own."""
+    """Rank 0's runner. It sends each call to the followers first, so that their launches overlap its own."""
 
     def __init__(self, decoder: Decoder, backend: Backend, limits: Limits, followers: Followers) -> None:
         super().__init__(decoder, backend, limits)
         self._followers = followers
 
     def allocate_cache(self, num_blocks: int) -> None:
-        self._followers.tell("allocate", num_blocks, self._backend.rungs)
+        self._followers.tell(AllocateCache(num_blocks, self._backend.rungs))
         super().allocate_cache(num_blocks)
 
     def open_row(self, row: int, request: EngineRequest) -> None:
         # Without M-RoPE, positions are indices, and the prompt is not needed.
         positions = request.prompt.positions
-        self._followers.tell(
-            "open", row, Prompt([] if positions is None else request.prompt.tokens, positions=positions)
-        )
+        prompt = Prompt([] if positions is None else request.prompt.tokens, positions=positions)
+        self._followers.tell(OpenRow(row, prompt))
         super().open_row(row, request)
 
-    def launch(self, plan: Plan, eagerly: bool = False) -> Event:
-        # The cards idle until this arrives: lists travel faster than a class.
-        # These are `Plan`'s first fields, in order; the rest bear only on the tokens, which rank 0 chooses.
-        fields = plan.is_decode, plan.width, plan.rows, plan.starts, plan.tokens, plan.blocks
-        self._followers.tell("launch", fields, eagerly)
-        return super().launch(plan, eagerly)
+    def launch(self, plan: Plan, *, eagerly: bool = False) -> Event:
+        # Penalties and bans bear only on the choice of token, which is rank 0's.
+        self._followers.tell(Launch(replace(plan, uncounted=[], bans=[]), eagerly))
+        return super().launch(plan, eagerly=eagerly)
 
     def clear(self, blocks: list[int]) -> None:
-        self._followers.tell("clear", blocks)
+        self._followers.tell(ClearBlocks(blocks))
         super().clear(blocks)
 
 
 @torch.inference_mode()
 def follow(leader: Connection) -> None:
-    folder, config, rank = leader.recv()
+    load: Load = leader.recv()
     try:
-        backend = create_backend(config, rank)
-        decoder = load_decoder(Checkpoint(folder), backend, config.load_format)[0]
+        backend = create_backend(load.config, load.rank)
+        decoder = load_decoder(Checkpoint(load.folder), backend, load.config.load_format)[0]
     except LoadError as error:
-        sys.exit(f"mmserve: rank {rank}: {error}")
+        sys.exit(f"mmserve: rank {load.rank}: {error}")
     leader.send("loaded")
-    meeting_place, backend.rungs, limits = leader.recv()
-    with backend.joined(meeting_place), backend.serving():
-        runner = Runner(decoder, backend, limits)
-        requests: dict[int, EngineRequest] = {}  # by row; the runner holds them weakly
+    join: Join = leader.recv()
+    backend.rungs = join.rungs
+    with backend.joined(join.meeting_place), backend.serving():
+        runner = Runner(decoder, backend, join.limits)
+        requests: dict[int, EngineRequest] = {}  # by row, because the runner holds them only weakly
         while True:
             match leader.recv():
-                case "launch", fields, eagerly:
-                    plan = Plan(*fields)
-                    done = runner.launch(plan, eagerly)
+                case Launch(plan=plan, eagerly=eagerly):
+                    done = runner.launch(plan, eagerly=eagerly)
                     if plan.is_decode:
                         runner.anticipate(plan)
                     done.synchronize()  # one step in flight, as on rank 0
-                case "open", row, prompt:
-                    requests[row] = EngineRequest(Sequence(0, [0], 1), prompt, Options(temperature=0))
+                case OpenRow(row=row, prompt=prompt):
+                    sequence = Sequence(id=0, tokens=[0], max_new_tokens=1)
+                    requests[row] = EngineRequest(sequence, prompt, Options(temperature=0))
                     runner.open_row(row, requests[row])
-                case "clear", blocks:
+                case ClearBlocks(blocks=blocks):
                     runner.clear(blocks)
-                case "allocate", num_blocks, rungs:
+                case AllocateCache(num_blocks=num_blocks, rungs=rungs):
                     backend.rungs = rungs
                     runner.allocate_cache(num_blocks)
-                case ("budget",):
-                    leader.send(backend.cache_budget(lambda: None, config.memory_share))
+                case ReportCacheBudget():
+                    leader.send(backend.cache_budget(lambda: None, load.config.memory_share))

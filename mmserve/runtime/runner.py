@@ -1,7 +1,6 @@
 """Turns a plan into device work: one upload, a graph replay or a prefill pass, one download."""
 
 from bisect import bisect_left
-from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from itertools import accumulate, chain
@@ -12,7 +11,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from mmserve.backends.base import Backend, Replay, run_eagerly
+from mmserve.backends.base import Backend, Capture, Replay, run_eagerly
 from mmserve.backends.cache import AttentionBatch, KVCache
 from mmserve.models.decoder import Decoder
 from mmserve.runtime.limits import Limits
@@ -73,10 +72,10 @@ class Runner:
         return [width for width in widths if bucket * width <= MAX_DRAFT_PLACES]
 
     def allocate_cache(self, num_blocks: int) -> None:
-        """Also captures the decode graphs, which point into the cache: largest first, to share memory."""
+        """Also captures the decode graphs, which point into the cache: the largest first, to share its memory."""
         self._programs = {}
         self._anticipated = None
-        vars(self).pop("cache", None)  # two would not fit
+        vars(self).pop("cache", None)  # free the old one first, since two would not fit
         self.cache = self._backend.new_cache(self._decoder.cache_shape, num_blocks)
         self._programs = {shape: self._capture(*shape) for shape in sorted(self.decode_shapes, reverse=True)}
 
@@ -96,12 +95,12 @@ class Runner:
         self.sampler.open_row(row, request)
 
     def anticipate(self, running: Plan) -> None:
-        """Stage, under a running decode step, the likeliest next one: the same rows, one token further on."""
+        """While a decode step runs, stages the likeliest next one: the same rows, one token further on."""
         self._update_tables(running)
         starts = [start + 1 for start in running.starts]
         self._anticipated = (running.rows, starts, 1), self._stage_rows(running.rows, starts, 1)
 
-    def launch(self, plan: Plan, eagerly: bool = False) -> Event:
+    def launch(self, plan: Plan, *, eagerly: bool = False) -> Event:
         """The sampler holds the results once the event has fired."""
         self._update_tables(plan)
         program = self._stage_decode(plan) if plan.is_decode else self._stage_prefill(plan)
@@ -120,7 +119,7 @@ class Runner:
             program.sample(lengths)
         if with_logprobs := not sampler.scoring_rows.isdisjoint(plan.rows):
             program.score(lengths)
-        sampler.download(with_logprobs)
+        sampler.download(with_logprobs=with_logprobs)
         return self._backend.record_event()
 
     def _update_tables(self, plan: Plan) -> None:
@@ -145,7 +144,7 @@ class Runner:
     def _stage_places(
         self, staging: Staging, rows: NDArray[np.int64], lengths: int | list[int], indices: NDArray[np.int64]
     ) -> None:
-        """Where each token goes in the cache. rows: [B], with `lengths` tokens each; indices: [T]."""
+        """Stages where each token goes in the cache. rows: [B], with `lengths` tokens each; indices: [T]."""
         blocks, offsets = np.divmod(indices, self._limits.block_size)
         blocks = self._block_tables[rows.repeat(lengths), blocks]
         staging.host["slots"][:] = np.where(
@@ -165,7 +164,7 @@ class Runner:
         return program
 
     def _stage_rows(self, live_rows: list[int], starts: list[int], width: int) -> Program:
-        """All of a decode step but its tokens."""
+        """Stages all of a decode step but its tokens."""
         bucket = self._buckets[bisect_left(self._buckets, len(live_rows))]
         program = self._programs[bucket, width]
         padding = bucket - len(live_rows)
@@ -210,7 +209,7 @@ class Runner:
         # Capturing runs the step, so it is staged as all padding, at the greatest length.
         rows = np.full(num_rows, self._limits.max_rows)
         indices = np.tile(np.arange(width), (num_rows, 1))
-        self._arena.draft.zero_()
+        self._arena.pending.zero_()
         self._stage_places(staging, rows, width, indices.ravel())
         self.sampler.stage_rows(staging, rows, indices)
         staging.upload()
@@ -222,11 +221,16 @@ class Runner:
 
     @staticmethod
     def _batch(
-        staging: Staging, query_lengths: list[int], kv_lengths: list[int], is_decode: bool
+        staging: Staging, query_lengths: list[int], kv_lengths: list[int], *, is_decode: bool
     ) -> AttentionBatch:
         inputs = staging.device
         return AttentionBatch(
-            inputs["slots"], inputs["indices"], inputs["block_table"], query_lengths, kv_lengths, is_decode
+            slots=inputs["slots"],
+            indices=inputs["indices"],
+            block_table=inputs["block_table"],
+            query_lengths=query_lengths,
+            kv_lengths=kv_lengths,
+            is_decode=is_decode,
         )
 
     def _program(
@@ -234,14 +238,14 @@ class Runner:
         staging: Staging,
         batch: AttentionBatch,
         embeddings: list[Tensor],
-        capture: Callable[[Callable[[], None], bool], Replay],
+        capture: Capture,
     ) -> Program:
         return Program(
             staging,
             batch,
-            forward=capture(partial(self._forward, staging, batch, embeddings), True),
-            sample=capture(partial(self.sampler.sample, staging), False),
-            score=capture(partial(self.sampler.score, staging), False),
+            forward=capture(partial(self._forward, staging, batch, embeddings), attends=True),
+            sample=capture(partial(self.sampler.sample, staging), attends=False),
+            score=capture(partial(self.sampler.score, staging), attends=False),
         )
 
     def _forward(self, staging: Staging, batch: AttentionBatch, embeddings: list[Tensor]) -> None:
@@ -252,4 +256,4 @@ class Runner:
         x = self._decoder(x, inputs["positions"], batch, self.cache)
         if not batch.is_decode:
             x = x.index_select(0, inputs["last_places"])
-        self.sampler.choose(self._decoder.head(x), staging, self._adjusts)
+        self.sampler.choose(self._decoder.head(x), staging, adjust=self._adjusts)

@@ -6,6 +6,7 @@ All three read a staged step and write fixed buffers, so each can be captured.
 
 import math
 import secrets
+from typing import Generic, NamedTuple, TypeVar
 
 import numpy as np
 import torch
@@ -19,7 +20,7 @@ from mmserve.runtime.staging import Fields, Staging
 from mmserve.scheduling.plan import MAX_WIDTH, Plan
 
 NOT_A_NUMBER = -1  # stands for the token where the logits are not finite
-NUM_SETTINGS = 7
+T = TypeVar("T")
 
 
 def uniforms(seeds: NDArray[np.uint64], positions: NDArray[np.int64]) -> NDArray[np.float32]:
@@ -34,25 +35,38 @@ def mix(state: NDArray[np.uint64]) -> NDArray[np.uint64]:
     return state ^ (state >> np.uint64(31))
 
 
-def settings_row(options: Options, vocab_size: int) -> list[float]:
-    return [
-        options.repetition_penalty,
-        options.presence_penalty,
-        options.frequency_penalty,
-        0.0 if options.is_greedy else options.temperature,
-        options.top_k if 0 < options.top_k < vocab_size else vocab_size,
-        options.top_p if options.top_p < 1 else 2.0,  # beyond the reach of rounding in the running sum
-        options.min_p,
-    ]
+class RowSettings(NamedTuple, Generic[T]):
+    """A row's options as numbers on the host, or all rows' as tensors of [B, 1, 1] on the device."""
+
+    repetition_penalty: T
+    presence_penalty: T
+    frequency_penalty: T
+    temperature: T
+    top_k: T
+    top_p: T
+    min_p: T
+
+
+def row_settings(options: Options, vocab_size: int) -> RowSettings[float]:
+    return RowSettings(
+        repetition_penalty=options.repetition_penalty,
+        presence_penalty=options.presence_penalty,
+        frequency_penalty=options.frequency_penalty,
+        temperature=0.0 if options.is_greedy else options.temperature,
+        top_k=options.top_k if 0 < options.top_k < vocab_size else vocab_size,
+        # Well above 1, so that rounding in the running sum cannot drop the last tokens.
+        top_p=options.top_p if options.top_p < 1 else 2.0,
+        min_p=options.min_p,
+    )
 
 
 class Sampler:
     def __init__(self, backend: Backend, vocab_size: int, max_rows: int, max_places: int) -> None:
         """A place is a position that gets a token: a row times its width. Row `max_rows` is for padding."""
         self._backend = backend
-        self._vocab_size = vocab_size
+        self.vocab_size = vocab_size
         self._settings = np.tile(
-            np.array(settings_row(Options(temperature=0), vocab_size), np.float32), (max_rows + 1, 1)
+            np.array(row_settings(Options(temperature=0), vocab_size), np.float32), (max_rows + 1, 1)
         )
         self._seeds = np.zeros(max_rows + 1, np.uint64)
         self.adjusting_rows: set[int] = set()
@@ -65,7 +79,7 @@ class Sampler:
 
         self._counts = zeros(max_rows + 1, vocab_size)
         self._bias = zeros(max_rows + 1, vocab_size)
-        self._count_rows = self._counts.unbind()  # once: every call into torch gives up the GIL
+        self._count_rows = self._counts.unbind()  # made once, since each torch call releases the GIL
         self._in_prompt = zeros(max_rows + 1, vocab_size, dtype=torch.bool)
         self._logits = zeros(max_places, vocab_size, dtype=backend.dtype)
         self._scores = zeros(max_places * vocab_size + 1)  # the last element takes the padding bans
@@ -78,14 +92,14 @@ class Sampler:
         self._host_logprobs = backend.host_buffer(self._logprobs.shape, torch.float32)
 
     def open_row(self, row: int, request: EngineRequest) -> None:
-        """Counts left by an earlier request are harmless under neutral penalties; a bias is not."""
+        """Writes only what the request uses. An earlier request's counts can stay, but its bias must go."""
         options = request.options
         sequence = request.sequence
         upload = self._backend.upload
-        self._settings[row] = settings_row(options, self._vocab_size)
+        self._settings[row] = row_settings(options, self.vocab_size)
         self._seeds[row] = secrets.randbits(64) if options.seed is None else options.seed % 2**64
         if options.logit_bias or row in self._biased_rows:
-            bias = np.zeros(self._vocab_size, np.float32)
+            bias = np.zeros(self.vocab_size, np.float32)
             bias[list(options.logit_bias)] = list(options.logit_bias.values())
             self._bias[row].copy_(upload(torch.from_numpy(bias)))
         if options.repetition_penalty != 1:
@@ -103,20 +117,20 @@ class Sampler:
             (rows.add if is_member else rows.discard)(row)
 
     def _histogram(self, tokens: list[int]) -> Tensor:
-        return torch.from_numpy(np.bincount(tokens, minlength=self._vocab_size).astype(np.float32))
+        return torch.from_numpy(np.bincount(tokens, minlength=self.vocab_size).astype(np.float32))
 
     @staticmethod
     def fields(num_rows: int, width: int) -> Fields:
         return {
             "rows": ((num_rows,), torch.int64),
-            "settings": ((NUM_SETTINGS, num_rows, 1, 1), torch.float32),
+            "settings": ((len(RowSettings._fields), num_rows, 1, 1), torch.float32),
             "uniforms": ((num_rows, width, 1), torch.float32),
             "uncounted": ((num_rows * MAX_WIDTH,), torch.int64),  # flat indices into the counts
             "bans": ((32 + 4 * num_rows * width,), torch.int64),  # flat indices into the scores
         }
 
     def stage_rows(self, staging: Staging, rows: NDArray[np.int64], indices: NDArray[np.int64]) -> None:
-        """What does not depend on the tokens. rows: [B], padded; indices: [B, W], of each place's input."""
+        """Stages what does not depend on the tokens. rows: [B], padded; indices: [B, W], of each place's input."""
         host = staging.host
         host["rows"][:] = rows
         host["settings"][:, :, 0, 0] = self._settings[rows].T
@@ -126,9 +140,9 @@ class Sampler:
         host["bans"][:] = self._scores.numel() - 1
 
     def stage_tokens(self, staging: Staging, plan: Plan) -> list[int]:
-        """The rest, once after `stage_rows`. Returns the bans that do not fit."""
+        """Stages the rest, once after each `stage_rows`. Returns the bans that do not fit in the buffer."""
         host = staging.host
-        vocab_size = self._vocab_size
+        vocab_size = self.vocab_size
         host["uncounted"][: len(plan.uncounted)] = [row * vocab_size + token for row, token in plan.uncounted]
         if not plan.bans:
             return []
@@ -137,7 +151,7 @@ class Sampler:
         host["bans"][: len(bans)] = bans[:room]
         return bans[room:]
 
-    def choose(self, logits: Tensor, staging: Staging, adjust: bool) -> None:
+    def choose(self, logits: Tensor, staging: Staging, *, adjust: bool) -> None:
         """logits: [B * W, vocabulary]. `adjust` may be False if no row has penalties or a bias."""
         self._logits[: len(logits)].copy_(logits)
         scores = self._scores_of(staging)
@@ -150,47 +164,51 @@ class Sampler:
         rows = inputs["rows"]
         uncounted = inputs["uncounted"]
         width = scores.shape[1]
-        repetition, presence, frequency = inputs["settings"][:3]  # each [B, 1, 1]
+        settings = RowSettings(*inputs["settings"])
         self._counts.view(-1).index_add_(0, uncounted, self._counts.new_ones(len(uncounted)))
         counts = self._counts.index_select(0, rows)[:, None]  # [B, 1, vocabulary]
         if width > 1:
             # Each place has also seen the draft tokens before it.
             drafts = inputs["tokens"].view(-1, 1, width)[:, :, 1:]  # [B, 1, W - 1]
-            starts = torch.arange(len(rows) * width, device=rows.device).view(-1, width, 1) * self._vocab_size
+            starts = torch.arange(len(rows) * width, device=rows.device).view(-1, width, 1) * self.vocab_size
             is_before = counts.new_ones(width, width - 1).tril(-1).repeat(len(rows), 1)
             counts = counts.repeat(1, width, 1)
             # Not `scatter_add_`: scatters are very slow on Ascend.
             counts.view(-1).index_add_(0, (starts + drafts).flatten(), is_before.flatten())
         present = counts.clamp(max=1)
-        factor = torch.where(self._in_prompt.index_select(0, rows)[:, None] | (counts > 0), repetition, 1.0)
+        factor = torch.where(
+            self._in_prompt.index_select(0, rows)[:, None] | (counts > 0), settings.repetition_penalty, 1.0
+        )
         scores.add_(self._bias.index_select(0, rows)[:, None])
         torch.where(scores > 0, scores / factor, scores * factor, out=scores)
-        scores.addcmul_(present, presence, value=-1).addcmul_(counts, frequency, value=-1)
+        scores.addcmul_(present, settings.presence_penalty, value=-1)
+        scores.addcmul_(counts, settings.frequency_penalty, value=-1)
 
     def ban_and_pick(self, bans: Tensor, staging: Staging) -> None:
         self._scores.index_add_(0, bans, self._scores.new_full(bans.shape, -math.inf))
         best = self._backend.argmax(self._scores_of(staging).flatten(0, 1))
         # A sum is NaN or infinite if any term is; whether `max` passes a NaN on varies by device.
-        is_sound = self._logits[: len(best)].sum(-1, dtype=torch.float32).abs() < math.inf
-        self._tokens[: len(best)].copy_(torch.where(is_sound, best, NOT_A_NUMBER))
+        is_finite = self._logits[: len(best)].sum(-1, dtype=torch.float32).abs() < math.inf
+        self._tokens[: len(best)].copy_(torch.where(is_finite, best, NOT_A_NUMBER))
 
     def sample(self, staging: Staging) -> None:
         """Filters by a probability floor and inverts the CDF in vocabulary order, so nothing is scattered."""
         scores = self._scores_of(staging)
-        temperature, top_k, top_p, min_p = staging.device["settings"][3:]
+        settings = RowSettings(*staging.device["settings"])
+        temperature = settings.temperature
         probabilities = (scores / torch.where(temperature > 0, temperature, 1.0)).softmax(-1)
         ranked = self._backend.sort_descending(probabilities)
         running_sum = ranked.cumsum(-1)
-        last_of_k = (top_k.long() - 1).expand(-1, scores.shape[1], 1)
-        within_p = running_sum - ranked < top_p * running_sum.gather(-1, last_of_k)
+        last_of_k = (settings.top_k.long() - 1).expand(-1, scores.shape[1], 1)
+        within_p = running_sum - ranked < settings.top_p * running_sum.gather(-1, last_of_k)
         last_kept = torch.minimum(within_p.sum(-1, keepdim=True) - 1, last_of_k).clamp(min=0)
-        floor = torch.maximum(ranked.gather(-1, last_kept), min_p * ranked[..., :1])
+        floor = torch.maximum(ranked.gather(-1, last_kept), settings.min_p * ranked[..., :1])
         kept = probabilities * (probabilities >= floor)
         cdf = kept.cumsum(-1)
         is_past = (cdf > staging.device["uniforms"] * cdf[..., -1:]) & (kept > 0)
-        sampled = torch.where(is_past, self._vocabulary, self._vocab_size).amin(-1)  # [B, W]
+        sampled = torch.where(is_past, self._vocabulary, self.vocab_size).amin(-1)  # [B, W]
         tokens = self._tokens[: sampled.numel()].view_as(sampled)
-        applies = (temperature[:, 0] > 0) & (tokens != NOT_A_NUMBER) & (sampled < self._vocab_size)
+        applies = (temperature[:, 0] > 0) & (tokens != NOT_A_NUMBER) & (sampled < self.vocab_size)
         tokens.copy_(torch.where(applies, sampled, tokens))
 
     def score(self, staging: Staging) -> None:
@@ -202,9 +220,9 @@ class Sampler:
 
     def _scores_of(self, staging: Staging) -> Tensor:
         num_rows, width, _ = staging.device["uniforms"].shape
-        return self._scores[: num_rows * width * self._vocab_size].view(num_rows, width, -1)
+        return self._scores[: num_rows * width * self.vocab_size].view(num_rows, width, -1)
 
-    def download(self, with_logprobs: bool) -> None:
+    def download(self, *, with_logprobs: bool) -> None:
         self._host_tokens.copy_(self._tokens, non_blocking=True)
         if with_logprobs:
             self._host_logprobs.copy_(self._logprobs, non_blocking=True)
@@ -221,6 +239,10 @@ class Sampler:
         values = 1 + self._num_top
         num_top = min(num_top, self._num_top)
         return [
-            (place[0], [int(token) for token in place[ids : ids + num_top]], place[values : values + num_top])
+            RawLogprobs(
+                logprob=place[0],
+                top_tokens=[int(token) for token in place[ids : ids + num_top]],
+                top_logprobs=place[values : values + num_top],
+            )
             for place in self._host_logprobs.numpy()[first_place : first_place + count].tolist()
         ]

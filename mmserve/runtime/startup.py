@@ -29,13 +29,15 @@ from mmserve_vision.encoder import Encoder
 
 logger = logging.getLogger(__name__)
 
-# For each stream, beyond what warm-up needed: real batches mix what it ran apart.
+# Reserved on each stream beyond warm-up's peak, because real batches mix shapes that warm-up ran apart.
 SPARE_BYTES = 256 * 2**20
 MAX_REPLAY_ERROR = 0.2  # in a log-probability
 
 
 @dataclass
 class EngineInfo:
+    """What the device thread tells the event loop once it is ready."""
+
     model: Model
     limits: Limits
     is_asynchronous: bool
@@ -61,18 +63,18 @@ def build_pipeline(
 ) -> tuple[Pipeline, EngineInfo]:
     tuning = backend.tuning
     checkpoint = Checkpoint(name)
-    is_shared = backend.group.size > 1
-    if is_shared:
+    is_parallel = backend.group.size > 1
+    if is_parallel:
         check_split(checkpoint, config, backend)
         followers.start(checkpoint, config, backend)
     model = load_model(checkpoint, backend, config.load_format)
     limits = settle_limits(config, model.decoder, backend)
     findings = self_check(backend, shapes_of(model)) if config.self_check else []
-    if is_shared:
+    if is_parallel:
         followers.join(backend, limits)
     runner = (
         LeadingRunner(model.decoder, backend, limits, followers)
-        if is_shared
+        if is_parallel
         else Runner(model.decoder, backend, limits)
     )
     tile_cache_bytes = config.embedding_cache_mb << 20
@@ -84,7 +86,7 @@ def build_pipeline(
     )
 
     def give_up_graphs(problem: str) -> None:
-        finding = Finding("decode step", "graph", False, problem)
+        finding = Finding("decode step", "graph", passed=False, detail=problem)
         logger.warning("%s; stepping down to eager", finding)
         findings.append(finding)
         backend.stop_using_graphs()
@@ -95,19 +97,18 @@ def build_pipeline(
         except RuntimeError as error:
             if not backend.uses_graphs:
                 raise
-            if is_shared:  # the ranks may no longer be in step
+            if is_parallel:  # the ranks may no longer be in step
                 raise LoadError(f"the decode step cannot be captured ({error}); turn graphs off") from error
             give_up_graphs(f"cannot be captured ({error})")
             runner.allocate_cache(num_blocks)
         if config.self_check and backend.uses_graphs and num_blocks > 1:
             if (difference := replay_error(runner, limits)) <= MAX_REPLAY_ERROR:
-                findings.append(
-                    Finding("decode step", "graph", True, f"agrees with eager (error {difference:.2g})")
-                )
-            else:
+                detail = f"agrees with eager (error {difference:.2g})"
+                findings.append(Finding("decode step", "graph", passed=True, detail=detail))
+            else:  # NaN too: it proves nothing
                 give_up_graphs(f"disagrees with eager (error {difference:.2g})")
                 runner.allocate_cache(num_blocks)
-        # After the last capture, since each empties the allocator's cache.
+        # This must follow the last capture, since each capture empties the allocator's cache.
         backend.reserve(SPARE_BYTES, partial(warm_up_decoder, runner, limits))
         if encoder and model.tower:
             with backend.side_stream():
@@ -117,7 +118,7 @@ def build_pipeline(
                 )
 
     def affordable_tokens() -> int:
-        budgets = [backend.cache_budget(lambda: warm_up(1), config.memory_share), *followers.ask("budget")]
+        budgets = [backend.cache_budget(lambda: warm_up(1), config.memory_share), *followers.cache_budgets()]
         kv_bytes = model.decoder.cache_shape.values_per_token * backend.dtype.itemsize
         return int(min(budgets)) // (kv_bytes + embedding_bytes)
 
@@ -125,7 +126,7 @@ def build_pipeline(
     warm_up(num_blocks)
     num_tokens = (num_blocks - 1) * limits.block_size
     summary = f"context {limits.max_model_len}, {limits.max_rows} rows, KV cache of {num_tokens} tokens"
-    summary += f", {backend.group.size} ranks" if is_shared else ""
+    summary += f", {backend.group.size} ranks" if is_parallel else ""
     logger.info("%s is warm on the %s back end in %s: %s", name, backend.name, backend.dtype, summary)
 
     time_budget = TimeBudget(
@@ -142,5 +143,7 @@ def build_pipeline(
     metrics.reserved.set_function(backend.reserved_bytes)
     timeline = Timeline(backend, metrics.trace)
     facts = {"back end": backend.name, "dtype": str(backend.dtype), "sizes": summary, **backend.describe()}
-    pipeline = Pipeline(scheduler, runner, encoder, overlap, tuning, metrics, timeline, deliver)
-    return pipeline, EngineInfo(model, limits, tuning.is_asynchronous, facts, findings)
+    pipeline = Pipeline(scheduler, runner, encoder, tuning, metrics, timeline, deliver, overlap=overlap)
+    return pipeline, EngineInfo(
+        model=model, limits=limits, is_asynchronous=tuning.is_asynchronous, facts=facts, findings=findings
+    )

@@ -26,7 +26,7 @@ class Timeline:
         self.trace.add(HOST, f"launch {name}", started, size=size)
         self.collect()
 
-    def collect(self, wait: bool = False) -> None:
+    def collect(self, *, wait: bool = False) -> None:
         running = self._running
         self._running = []
         for lane, name, first, last, size in running:

@@ -7,7 +7,7 @@ from PIL import Image
 
 from mmserve.request import MAX_TOP_LOGPROBS, Options
 from mmserve.runtime.limits import Limits
-from mmserve.runtime.protocol import EngineRequest, Prompt
+from mmserve.runtime.protocol import EngineRequest, Prompt, RawLogprobs
 from mmserve.runtime.runner import Runner
 from mmserve.scheduling.blocks import SCRATCH_BLOCK
 from mmserve.scheduling.plan import Plan
@@ -31,7 +31,7 @@ def sample_image(size: tuple[int, int] = (448, 448)) -> Image.Image:
 
 
 def warm_up_encoder(encoder: Encoder, tower: Tower, limits: SliceLimits) -> None:
-    """One full batch of tiles."""
+    """Encodes one full batch of tiles."""
     tiles = tower.prepare(sample_image(), {}).tiles
     count = max(1, limits.batch_patches // len(tiles[0].patches))
     encoder.add(-1, [PreparedImage(list(islice(cycle(tiles), count)), [])], rank=(0, 0))
@@ -44,40 +44,66 @@ def warm_up_encoder(encoder: Encoder, tower: Tower, limits: SliceLimits) -> None
                 raise result
 
 
+def sample_request() -> EngineRequest:
+    return EngineRequest(Sequence(id=0, tokens=[0], max_new_tokens=1), Prompt([0]), EVERY_OPTION)
+
+
 def warm_up_decoder(runner: Runner, limits: Limits) -> None:
-    """The longest and widest prefill, then the largest and smallest decode, all in the scratch block."""
-    rows = list(range(limits.max_rows))
-    request = EngineRequest(Sequence(0, [0], 1), Prompt([0]), EVERY_OPTION)
-    for row in rows:
+    """Runs the longest and the widest prefill, and the largest and the smallest decode, in the scratch block."""
+    request = sample_request()
+    for row in range(limits.max_rows):
         runner.open_row(row, request)
-    for is_decode, count, length in (
-        (False, 1, min(limits.max_prefill_tokens, limits.max_model_len)),
-        (False, min(limits.max_rows, limits.max_prefill_tokens), 1),
-        (True, limits.max_rows, 1),
-        (True, 1, 1),
-    ):
-        blocks = [[SCRATCH_BLOCK] * limits.max_blocks_per_row] * count
-        runner.launch(
-            Plan(is_decode, 1, rows[:count], [0] * count, [[0] * length] * count, blocks)
-        ).synchronize()
+
+    def run(*, is_decode: bool, num_rows: int, length: int) -> None:
+        plan = Plan(
+            is_decode=is_decode,
+            rows=list(range(num_rows)),
+            starts=[0] * num_rows,
+            tokens=[[0] * length] * num_rows,
+            blocks=[[SCRATCH_BLOCK] * limits.max_blocks_per_row] * num_rows,
+        )
+        runner.launch(plan).synchronize()
+
+    run(is_decode=False, num_rows=1, length=min(limits.max_prefill_tokens, limits.max_model_len))
+    run(is_decode=False, num_rows=min(limits.max_rows, limits.max_prefill_tokens), length=1)
+    run(is_decode=True, num_rows=limits.max_rows, length=1)
+    run(is_decode=True, num_rows=1, length=1)
     runner.clear([SCRATCH_BLOCK])
 
 
 def replay_error(runner: Runner, limits: Limits) -> float:
-    """The most by which a log-probability differs between a replayed decode step and the same step run eagerly."""
-    prompt = [1, 2, 3][: limits.max_prefill_tokens]
-    blocks = [SCRATCH_BLOCK + 1]
-    request = EngineRequest(Sequence(0, prompt, 1), Prompt(prompt), EVERY_OPTION)
-    runner.open_row(0, request)
-    runner.launch(Plan(False, 1, [0], [0], [prompt], [blocks])).synchronize()
-    results = []
-    for eagerly in (False, True):
-        runner.launch(Plan(True, 1, [0], [len(prompt)], [[4]], [blocks]), eagerly).synchronize()
-        [(_, tokens, logprobs)] = runner.sampler.read_logprobs(0, 1, MAX_TOP_LOGPROBS)
-        results.append(dict(zip(tokens, logprobs, strict=True)))
-    runner.clear(blocks)
-    replayed, eager = results
-    if np.isnan(list(eager.values())).any():
-        return 0.0  # the model's own doing, which each request reports
-    floor = min(replayed.values())
-    return float(np.max([abs(replayed.get(token, floor) - logprob) for token, logprob in eager.items()]))
+    """The largest difference in a log-probability between any decode graph and its eager run. NaN on NaN."""
+    rng = np.random.default_rng(0)
+    # Any cache has the blocks for one whole request.
+    blocks = [SCRATCH_BLOCK + 1 + index for index in range(limits.max_blocks_per_row)]
+    request = sample_request()
+    errors: list[float] = []
+    for num_rows, width in runner.decode_shapes:
+        for row in range(num_rows):
+            runner.open_row(row, request)
+        # The rows are consecutive pieces of one sequence. Those that would not fit in it are padding.
+        num_live = min(num_rows, len(blocks) * limits.block_size // width)
+        num_padding = num_rows - num_live
+        plan = Plan(
+            is_decode=True,
+            width=width,
+            rows=list(range(num_rows)),
+            starts=[row * width for row in range(num_live)] + [0] * num_padding,
+            # New tokens each time, so that what an earlier run left in the cache hides no missed write.
+            tokens=rng.integers(0, runner.sampler.vocab_size, (num_rows, width)).tolist(),
+            blocks=[blocks] * num_live + [[SCRATCH_BLOCK]] * num_padding,
+        )
+        results = []
+        for eagerly in (False, True):
+            runner.launch(plan, eagerly=eagerly).synchronize()
+            results.append(runner.sampler.read_logprobs(0, num_live * width, MAX_TOP_LOGPROBS))
+        errors += map(logprob_error, *results)
+    runner.clear([SCRATCH_BLOCK, *blocks])
+    return float(np.max(errors))
+
+
+def logprob_error(actual: RawLogprobs, expected: RawLogprobs) -> float:
+    found = dict(zip(actual.top_tokens, actual.top_logprobs, strict=True))
+    floor = np.min(actual.top_logprobs)  # a token that is missing from the best is at most this likely
+    found_logprobs = [found.get(token, floor) for token in expected.top_tokens]
+    return float(np.abs(np.subtract(found_logprobs, expected.top_logprobs)).max())

@@ -18,7 +18,7 @@ class BlockPool:
         return -(-num_tokens // self.block_size)
 
     def grow(self, blocks: list[int], num_tokens: int) -> bool:
-        """Extend `blocks` to hold `num_tokens`, or leave it alone and return False."""
+        """Extends `blocks` to hold `num_tokens`. If too few are free, it takes none and returns False."""
         missing = self.blocks_for(num_tokens) - len(blocks)
         if missing > len(self._free):
             return False

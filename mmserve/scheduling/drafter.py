@@ -12,10 +12,10 @@ from typing import NamedTuple
 # Lengths of context, longest first. 16 spans a DocTags box, so it tells the four numbers apart.
 ORDERS = (16, 8, 4, 2, 1)
 SEARCH_ORDERS = (3, 2, 1)
-SURE_RUN = 3  # matching this many tokens in a row means that our place in the prediction is right
-NUMBER = -1
-MIN_CHANCE = 0.1
-MAX_CATCH_UP = 256  # tokens learnt at once, while the device waits
+SURE_RUN = 3  # matching this many tokens in a row means that the alignment is right
+NUMBER = -1  # stands for any all-digit token in a context
+MIN_CHANCE = 0.1  # a draft ends where it is less likely than this to be right
+MAX_CATCH_UP = 256  # the most tokens learnt in one call, since the device waits for it
 
 
 @dataclass(frozen=True)
@@ -25,8 +25,8 @@ class Vocabulary:
     line_breaks: frozenset[int]
 
 
-class Place(NamedTuple):
-    """Where in the prediction the output has got to."""
+class Alignment(NamedTuple):
+    """The point in the prediction that the output has reached."""
 
     cursor: int = 0
     run: int = 0  # tokens matched just before the cursor
@@ -46,28 +46,30 @@ class Prediction:
             for end in range(order, len(tokens) + 1):
                 self._ends.setdefault(tuple(self._keys[end - order : end]), []).append(end)
 
-    def guess(self, place: Place) -> int | None:
+    def guess(self, alignment: Alignment) -> int | None:
         """Line breaks are passed over, and text that follows markup has no leading space."""
-        cursor = self._past_break(place.cursor)
+        cursor = self._past_break(alignment.cursor)
         if cursor >= len(self._tokens):
             return None
-        return self._tokens[cursor] if place.run else self._keys[cursor]
+        return self._tokens[cursor] if alignment.run else self._keys[cursor]
 
-    def breaks_line(self, place: Place) -> bool:
-        return place.run >= SURE_RUN and self._past_break(place.cursor) > place.cursor
+    def breaks_line(self, alignment: Alignment) -> bool:
+        return alignment.run >= SURE_RUN and self._past_break(alignment.cursor) > alignment.cursor
 
-    def advance(self, place: Place, recent: list[int]) -> Place:
+    def advance(self, alignment: Alignment, recent: list[int]) -> Alignment:
         """`recent` ends with the token just written."""
         key = self._bare.get(recent[-1], recent[-1])
-        for cursor in (place.cursor, self._past_break(place.cursor)):
+        for cursor in (alignment.cursor, self._past_break(alignment.cursor)):
             if cursor < len(self._keys) and self._keys[cursor] == key and key not in self._line_breaks:
-                run = place.run + 1
-                return Place(cursor + 1, run, cursor + 1 if run >= SURE_RUN else place.anchor)
+                run = alignment.run + 1
+                return Alignment(cursor + 1, run, cursor + 1 if run >= SURE_RUN else alignment.anchor)
         keys = tuple([self._bare.get(token, token) for token in recent[-SEARCH_ORDERS[0] :]])
         for order in SEARCH_ORDERS:
             if key not in self._line_breaks and (ends := self._ends.get(keys[-order:])):
-                return Place(ends[bisect_left(ends, place.anchor + 1) % len(ends)], order, place.anchor)
-        return Place(place.anchor, 0, place.anchor)
+                return Alignment(
+                    ends[bisect_left(ends, alignment.anchor + 1) % len(ends)], order, alignment.anchor
+                )
+        return Alignment(alignment.anchor, 0, alignment.anchor)
 
     def _past_break(self, cursor: int) -> int:
         return cursor + (cursor < len(self._keys) and self._keys[cursor] in self._line_breaks)
@@ -75,9 +77,9 @@ class Prediction:
 
 class Guess(NamedTuple):
     token: int
-    kind: Hashable
-    prior: float
-    is_copied: bool
+    kind: Hashable  # guesses of one kind share a hit rate
+    prior: float  # the hit rate to assume until there are results
+    is_copied: bool  # from the prediction
 
 
 class Drafted(NamedTuple):
@@ -95,7 +97,7 @@ class Drafter:
         self._vocabulary = vocabulary
         self._prediction = prediction
         self._num_read = start
-        self._place = Place()
+        self._alignment = Alignment()
         self._recent: list[int] = []
         self._shapes: tuple[int, ...] = ()  # the recent tokens, with all numbers alike
         self._followers: dict[int, tuple[int, int]] = {}  # context's hash -> (last follower, times in a row)
@@ -106,7 +108,7 @@ class Drafter:
         for token in tokens[max(self._num_read, len(tokens) - MAX_CATCH_UP) :]:
             self._learn(token)
         self._num_read = len(tokens)
-        state = self._place, self._recent, self._shapes
+        state = self._alignment, self._recent, self._shapes
         draft: Draft = []
         chance = 1.0
         while len(draft) < limit and (guesses := self._guesses(self._contexts())):
@@ -115,7 +117,7 @@ class Drafter:
                 break
             draft.append(Drafted(token, chance, guesses[-1].is_copied and guesses[-1].token == token))
             self._advance(token)
-        self._place, self._recent, self._shapes = state
+        self._alignment, self._recent, self._shapes = state
         return draft
 
     def _contexts(self) -> list[int]:
@@ -125,10 +127,10 @@ class Drafter:
         return [hash(self._shapes[-order:]) for order in ORDERS]
 
     def _at_line_break(self) -> bool:
-        return self._prediction is not None and self._prediction.breaks_line(self._place)
+        return self._prediction is not None and self._prediction.breaks_line(self._alignment)
 
     def _guesses(self, contexts: list[int]) -> list[Guess]:
-        """From the sequence's own text, then from the prediction; either may be absent."""
+        """At most two: one from the sequence's own text, then one from the prediction."""
         guesses = []
         own = None
         for level, context in enumerate(contexts):
@@ -136,19 +138,15 @@ class Drafter:
                 own, streak = seen
                 is_number = own in self._vocabulary.numbers
                 kind = (len(contexts), level, min(streak, 3), is_number)
-                guesses.append(
-                    Guess(
-                        own, kind, 0.15 if is_number else min(0.9, 0.3 * streak + 0.3 - 0.12 * level), False
-                    )
-                )
+                prior = 0.15 if is_number else min(0.9, 0.3 * streak + 0.3 - 0.12 * level)
+                guesses.append(Guess(own, kind, prior, is_copied=False))
                 break
-        if self._prediction and (copied := self._prediction.guess(self._place)) is not None:
-            run = min(self._place.run, 5)
+        if self._prediction and (copied := self._prediction.guess(self._alignment)) is not None:
+            run = min(self._alignment.run, 5)
             # Whether text resumes after markup depends on the markup's last token.
             clue = self._at_line_break() if run else self._shapes[-1:]
-            guesses.append(
-                Guess(copied, ("copy", run, clue, copied == own), min(0.9, 0.15 + 0.22 * run), True)
-            )
+            prior = min(0.9, 0.15 + 0.22 * run)
+            guesses.append(Guess(copied, ("copy", run, clue, copied == own), prior, is_copied=True))
         return guesses
 
     def _rate(self, guess: Guess) -> float:
@@ -172,4 +170,4 @@ class Drafter:
             NUMBER if token in self._vocabulary.numbers else token,
         )
         if self._prediction:
-            self._place = self._prediction.advance(self._place, self._recent)
+            self._alignment = self._prediction.advance(self._alignment, self._recent)

@@ -5,7 +5,7 @@ BASE = 0x1B873593CC9E2D51
 
 
 class NgramBan:
-    """A rolling hash stands for each context, so that a token costs the same at MinerU's size of 100."""
+    """A rolling hash stands for each context, so that a token's cost does not grow with the size (MinerU's is 100)."""
 
     def __init__(self, size: int) -> None:
         self._context = size - 1

@@ -2,13 +2,14 @@
 
 A step takes three calls. `select` picks sequences and reserves their blocks, and may run while the
 step before it is still on the device. `plan` fills in the tokens once that step is committed.
-`commit` takes the step's result. Rows and blocks are freed at once, even under a running step: the
-device runs steps in order, so their next owner cannot be overtaken.
+`commit` takes the step's result. Rows and blocks are freed at once, even while a step uses them:
+the device runs steps in order, so that step ends before their next owner writes to them.
 """
 
 from bisect import insort
 from dataclasses import dataclass, field
 from operator import attrgetter
+from typing import NamedTuple
 
 from mmserve.scheduling.blocks import BlockPool
 from mmserve.scheduling.drafter import Draft
@@ -18,16 +19,28 @@ from mmserve.scheduling.sequence import Sequence
 from mmserve.scheduling.time_budget import TimeBudget
 from mmserve.scheduling.widths import WidthPolicy
 
-# Blocks are reserved before the running step's tokens are known: room for those, and for the next row.
+# Blocks are reserved before the running step's tokens are known, so they must hold two steps of full width.
 LOOKAHEAD = 2 * MAX_WIDTH
 BY_RANK = attrgetter("rank")
 
 
-@dataclass(slots=True)
+@dataclass(slots=True, kw_only=True)
 class Selection:
     is_decode: bool
     sequences: list[Sequence]
     drafts: list[Draft] = field(default_factory=list)  # one for each sequence, or none at all
+
+    def continues(self, earlier: "Selection") -> bool:
+        """Whether both are decode steps of the same sequences."""
+        return self.is_decode and earlier.is_decode and self.sequences == earlier.sequences
+
+
+class Accepted(NamedTuple):
+    """The tokens that one step added to a sequence."""
+
+    entry: int  # the sequence's index in the plan
+    sequence: Sequence
+    tokens: list[int]
 
 
 class Scheduler:
@@ -60,7 +73,7 @@ class Scheduler:
         sequence.is_decoding = False
 
     def admit(self) -> list[Sequence]:
-        """Give rows and blocks to waiting sequences, strictly by rank so that no long one starves."""
+        """Gives rows and blocks to waiting sequences, strictly by rank so that no long one starves."""
         admitted = []
         while self.waiting and self._free_rows:
             sequence = self.waiting[0]
@@ -78,17 +91,18 @@ class Scheduler:
     def select(self) -> Selection | None:
         decoding = [sequence for sequence in self.running if sequence.is_decoding]
         if not decoding:
-            self.time_budget.forgive()
+            self.time_budget.reset()
         if not (decoding and (self.time_budget.decode_is_due or self._prefill_in_flight)) and (
             prefilling := self._prefilling()
         ):
-            return Selection(False, prefilling)
+            return Selection(is_decode=False, sequences=prefilling)
         for sequence in decoding:
             self._reserve(sequence)
-        return Selection(True, decoding) if decoding else None
+        decoding = [sequence for sequence in decoding if sequence.is_decoding]  # less the preempted
+        return Selection(is_decode=True, sequences=decoding) if decoding else None
 
     def may_encode(self) -> bool:
-        """Encoding and prefill take turns at the time that decode leaves."""
+        """Encoding and prefill alternate, in the time that is not owed to decode."""
         if self.time_budget.decode_is_due and any(sequence.is_decoding for sequence in self.running):
             return False
         return not (self._encoded_last and self._prefilling())
@@ -104,37 +118,38 @@ class Scheduler:
             return None
         return self._plan_decode(selection) if selection.is_decode else self._plan_prefill(selection)
 
-    def next_step(self, running: Plan, sequences: list[Sequence]) -> NextStep | None:
-        """In place of `plan`, where the selection is the sequences of the running decode step."""
-        if NextStep.suits(running, sequences) and self._widths.passes(len(sequences)):
+    def next_step(self, running: Plan, selection: Selection) -> NextStep | None:
+        """Replaces `plan` for a selection that equals that of the running decode step."""
+        sequences = selection.sequences
+        if NextStep.can_follow(running, sequences) and self._widths.skips_drafting(len(sequences)):
             return NextStep(running, sequences)
         return None
 
     def commit(
         self, selection: Selection, plan: Plan, chosen: list[list[int]], seconds: float
-    ) -> list[tuple[int, Sequence, list[int]]]:
-        """Take `chosen` [entry][place]; return (entry, sequence, new tokens) for each that got any."""
+    ) -> list[Accepted]:
+        """Appends a step's tokens to its sequences. chosen: [entry][place]."""
         if plan.is_decode:
             self.time_budget.spent_decoding(seconds)
             self._widths.observe(len(plan.rows), plan.width, seconds)
         else:
             self.time_budget.spent_prefilling(seconds, sum(map(len, plan.tokens)))
             self._prefill_in_flight = False
-        progress = []
+        accepted = []
         for entry, sequence in enumerate(selection.sequences):
-            # Otherwise it is in mid-prompt, or was aborted or preempted under the step.
+            # The others are in mid-prompt, or were aborted or preempted while the step ran.
             if sequence.is_decoding:
                 tokens = sequence.accept(chosen[entry], selection.drafts[entry] if selection.drafts else [])
-                progress.append((entry, sequence, tokens))
+                accepted.append(Accepted(entry, sequence, tokens))
                 if sequence.finish_reason:
                     self.remove(sequence)
-        return progress
+        return accepted
 
     def _prefilling(self) -> list[Sequence]:
         return [sequence for sequence in self.running if not (sequence.is_decoding or sequence.awaits_images)]
 
     def _reserve(self, sequence: Sequence) -> None:
-        """Make room for `sequence` to go on, preempting from the last in rank; that may be itself."""
+        """Finds blocks for `sequence` by preempting the last in rank, which may be `sequence` itself."""
         while sequence.row is not None and not self.blocks.grow(
             sequence.blocks, len(sequence.tokens) + LOOKAHEAD
         ):

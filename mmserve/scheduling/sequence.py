@@ -20,13 +20,13 @@ class Sequence:
     awaits_images: bool = False
 
     num_prompt: int = field(init=False)
-    row: int | None = None  # its place in the device's per-request state, while it runs
+    row: int | None = None  # its index in the device's per-request state, while it runs
     blocks: list[int] = field(default_factory=list)
     num_launched: int = 0  # prompt tokens (after preemption, output too) sent to prefill
     num_counted: int = 0  # tokens that the device's penalty counts hold
     is_decoding: bool = False
     finish_reason: FinishReason | None = None
-    # Drafted tokens that came from the caller's prediction, by how they fared.
+    # Counts of the drafted tokens that came from the caller's prediction.
     num_accepted: int = 0
     num_rejected: int = 0
 
@@ -47,7 +47,7 @@ class Sequence:
         return self.drafter.draft(self.tokens, min(limit, room)) if self.drafter else []
 
     def accept(self, chosen: list[int], draft: Draft) -> list[int]:
-        """Take the model's tokens for as long as the draft that they followed was right."""
+        """Appends the model's tokens up to the first that differs from the draft, and returns them."""
         start = len(self.tokens)
         self._append(chosen[0])
         for place, guess in enumerate(draft):
@@ -68,7 +68,7 @@ class Sequence:
             self.finish_reason = "length"
 
     def bans(self, draft: list[int], first_place: int) -> list[tuple[int, int]]:
-        """(place, token) for what may not come next, nor after each token of `draft`."""
+        """The banned (place, token) pairs, for the next token and for the one after each token of `draft`."""
         bans: list[tuple[int, int]] = []
         if self.min_new_tokens:
             too_early = min(self.min_new_tokens - self.num_generated, len(draft) + 1)

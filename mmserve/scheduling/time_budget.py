@@ -1,10 +1,10 @@
-"""Divides time between running streams and the intake of new requests (encoding and prefill)."""
+"""Divides the device's time between decoding and the work for new requests: encoding and prefill."""
 
 MIN_PREFILL_TOKENS = 16
 
 
 class TimeBudget:
-    """Each piece of intake puts decode in credit, and no more intake starts until that is spent."""
+    """Encoding and prefill earn decode a credit of time, and pause until decode has spent it."""
 
     def __init__(self, decode_share: float, prefill_seconds: float, max_prefill_tokens: int) -> None:
         self._credit_per_second = decode_share / (1 - decode_share)
@@ -17,8 +17,8 @@ class TimeBudget:
     def decode_is_due(self) -> bool:
         return self._credit > 0
 
-    def forgive(self) -> None:
-        """Nothing is decoding, so nobody was kept waiting."""
+    def reset(self) -> None:
+        """For when nothing is decoding: no stream was kept waiting, so no time is owed."""
         self._credit = 0.0
 
     def spent_decoding(self, seconds: float) -> None:

@@ -7,29 +7,31 @@ from collections.abc import Callable
 from mmserve.scheduling.drafter import Draft
 from mmserve.scheduling.sequence import Sequence
 
-MEMORY = 0.97  # weight that a step's timing keeps after each later step
+DECAY = 0.97  # weight that a step's timing keeps after each later step
 PRIOR_COST = 0.1  # of one more place, as a share of a step
 PRIOR_WEIGHT = 0.02
-MIN_SPREAD = 0.005
-REQUIRED_GAIN = 1.03
+MIN_SPREAD = 0.005  # of recent widths; below it, they say nothing about the slope
+REQUIRED_GAIN = 1.03  # a wide step must promise this much more than a narrow one
+WARM_STEPS = 4  # after these, the fit is good enough to tell an outlier
+OUTLIER_FACTOR = 4
 MAX_WASTED_SHARE = 0.01  # of decode time, on drafting that is then not used
-MAX_REST_STEPS = 256
+MAX_BACKOFF_STEPS = 256
 
 
 class StepCost:
     """A running fit of seconds = base + slope * extra places.
 
-    After a long run of narrow steps it drifts back to its hopeful prior, so wide ones get tried again.
+    After a long run of narrow steps it drifts back to its optimistic prior, so wide ones get tried again.
     """
 
     def __init__(self) -> None:
         self._count = self._extra = self._seconds = self._variance = self._covariance = 0.0
 
     def observe(self, width: int, seconds: float) -> None:
-        if self._count > 4:
-            seconds = min(seconds, 4 * self.seconds(width))  # a stall says nothing about width
+        if self._count > WARM_STEPS:
+            seconds = min(seconds, OUTLIER_FACTOR * self.seconds(width))  # a stall says nothing about width
         self._count += 1
-        weight = max(1 / self._count, 1 - MEMORY)
+        weight = max(1 / self._count, 1 - DECAY)
         extra_off = width - 1 - self._extra
         seconds_off = seconds - self._seconds
         self._extra += weight * extra_off
@@ -46,7 +48,7 @@ class StepCost:
         mean = self._seconds or 1.0
         prior_slope = PRIOR_COST * mean / (1 + PRIOR_COST * self._extra)
         slope = (self._covariance + PRIOR_WEIGHT * prior_slope) / (self._variance + PRIOR_WEIGHT)
-        slope = min(max(slope, 0.0), mean / (1 + self._extra))  # between free and a whole step a place
+        slope = min(max(slope, 0.0), mean / (1 + self._extra))  # a place costs from nothing to one step
         return mean + slope * (width - 1 - self._extra)
 
 
@@ -55,21 +57,21 @@ class WidthPolicy:
         """`widths_for(rows)` lists, in rising order, the widths above 1 that so many rows may have."""
         self._widths_for = widths_for
         self._costs: defaultdict[int, StepCost] = defaultdict(StepCost)
-        self._rest_steps = 0
+        self._backoff_steps = 0
 
     def observe(self, num_rows: int, width: int, seconds: float) -> None:
         self._costs[num_rows].observe(width, seconds)
 
-    def passes(self, num_rows: int) -> bool:
-        """Whether the next step is narrow whatever its tokens. If so, that counts as a step of rest."""
-        if self._rest_steps <= 0 and self._widths_for(num_rows):
+    def skips_drafting(self, num_rows: int) -> bool:
+        """Whether the next step has width 1 whatever its tokens. Each yes shortens the back-off by a step."""
+        if self._backoff_steps <= 0 and self._widths_for(num_rows):
             return False
-        self._rest_steps -= 1
+        self._backoff_steps -= 1
         return True
 
     def propose(self, sequences: list[Sequence]) -> tuple[int, list[Draft]]:
-        """The width, and unless that is 1, a draft for each sequence that fits it."""
-        if self.passes(len(sequences)):
+        """The step's width and, if that is above 1, each sequence's draft."""
+        if self.skips_drafting(len(sequences)):
             return 1, []
         started = time.perf_counter()
         cost = self._costs[len(sequences)]
@@ -86,5 +88,5 @@ class WidthPolicy:
         if tokens_per_second(best) > REQUIRED_GAIN * tokens_per_second(1):
             return best, [draft[: best - 1] for draft in drafts]
         wasted_share = (time.perf_counter() - started) / cost.seconds(1)
-        self._rest_steps = min(int(wasted_share / MAX_WASTED_SHARE), MAX_REST_STEPS)
+        self._backoff_steps = min(int(wasted_share / MAX_WASTED_SHARE), MAX_BACKOFF_STEPS)
         return 1, []

@@ -1,4 +1,4 @@
-"""Bounded load runs on loopback, against a tiny random checkpoint. See docs/limits.md."""
+"""Bounded load runs on loopback, against a tiny random checkpoint. See docs/performance.md."""
 
 import argparse
 import asyncio
@@ -24,7 +24,7 @@ DEADLINE_SECONDS = 300
 
 
 async def call(server, route, body=None, hang_up_after=None, arrivals=None):
-    """One request on a connection of its own; returns (status, text). Raw, to leave the cores to the server."""
+    """One request on a connection of its own; returns (status, text). A bare socket spares the cores."""
     reader, writer = await asyncio.open_connection("127.0.0.1", server.port)
     data = body if isinstance(body, bytes) else b"" if body is None else json.dumps(body).encode()
     method = "GET" if body is None else "POST"

@@ -1,4 +1,4 @@
-"""Two replicas on two cores beside one engine on one, with a core standing for a device. See docs/replicas.md.
+"""Two replicas on two cores beside one engine on one, with a core standing for a device. See docs/performance.md.
 
 python -m benchmarks.replicas FOLDER_OF_PNG_PAGES
 """
@@ -86,7 +86,7 @@ def measure(server, num_engines, urls, args):
 @contextmanager
 def warm_server(cores, url, num_engines):
     command = ["taskset", "-c", ",".join(map(str, cores)), *MMSERVE]
-    # Without drafts a token is a step, whatever the page says.
+    # Drafts are off, so that each token takes one step on any page.
     flags = ("--device", "cpu", "--no-drafts", "--data-parallel-size", str(num_engines))
     with serving(REAL_MODEL, *flags, command=command) as server, httpx.Client(timeout=600) as server.client:
         with ThreadPoolExecutor() as pool:
@@ -111,7 +111,7 @@ def main():
 
     ones = []
     twos = []
-    # The single engine shares its core with neither the client nor the idle Ray, while the other is free.
+    # The client and the idle Ray can use the other core, so the single engine has its own to itself.
     with warm_server(cores[:1], urls[0], 1) as single, warm_server(cores, urls[0], 2) as replicas:
         for _ in range(args.rounds):
             ones.append(measure(single, 1, urls, args))

@@ -31,7 +31,7 @@ class Preprocessor:
         self._drafters = DrafterFactory(self.tokenizer, self._vocab_size, self._max_model_len)
 
     def parse_options(self, values: Mapping[str, Any]) -> Options:
-        # Document models process their markup as special tokens, and clients expect it without asking.
+        # Document models write their markup as special tokens, and clients expect it without asking.
         defaults = {**self._model.sampling_defaults, "skip_special_tokens": self._model.tower is None}
         options = parse_options(values, defaults, self._config)
         for name, tokens in (("logit_bias", options.logit_bias), ("stop_token_ids", options.stop_token_ids)):

@@ -16,6 +16,7 @@ from PIL import Image, ImageDraw, ImageFont
 from mmserve.config import EngineConfig
 from mmserve.frontend.frontend import Frontend
 from mmserve.frontend.messages import Chat, parse_messages
+from mmserve.host.cores import count_cores
 from mmserve.request import Reply
 from mmserve.telemetry.trace import DECODE, HOST, VISION, Span
 
@@ -43,7 +44,7 @@ class TracedEngine:
 
     async def start(self) -> None:
         await self.frontend.start()
-        self.loaded = self.frontend.require_ready()[0]
+        self.loaded = self.frontend.require_ready().info
         self.has_vision = self.loaded.model.tower is not None
 
     async def ask(self, chat: Chat, count: int, **options: Any) -> Reply:
@@ -136,7 +137,7 @@ def show(title: str, lines: dict[str, str]) -> None:
 
 async def doctor(model: str, config: EngineConfig) -> bool:
     """Prints Markdown as it goes, so that a crash leaves a partial report. True if the answers are right."""
-    host = {"model": model, "host": f"{platform.platform()}, {os.cpu_count()} cores"}
+    host = {"model": model, "host": f"{platform.platform()}, {count_cores()} cores"}
     packages = {name: version(name) for name in ("mmserve", "torch", "transformers")}
     settings = ", ".join(f"{name}={value}" for name, value in asdict(config).items() if value is not None)
     show("Versions", host | {"Python": platform.python_version(), **packages, "settings": settings})

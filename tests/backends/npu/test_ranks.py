@@ -27,7 +27,7 @@ def favour(logits, output):
 
 async def test_prefill_is_fused_and_decode_replays_its_collectives(npu_engine, npu_vlm, npu_oracle, card):
     async with npu_engine(npu_vlm, tensor_parallel_size=2, self_check=True) as engine:
-        findings = engine._frontend.require_ready()[0].findings
+        findings = engine._frontend.require_ready().info.findings
         assert all(finding.passed for finding in findings)
         assert {finding.operation for finding in findings} > set(BETWEEN_RANKS)
         card.runs.clear()

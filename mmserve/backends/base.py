@@ -11,12 +11,12 @@ from torch import Tensor
 
 from mmserve.backends.cache import CacheShape, KVCache
 from mmserve.backends.group import ALONE, Group
+from mmserve.backends.step import DecoderParts, SamplerBuffers, StepCompiler
+from mmserve.backends.step import SummingLayer as SummingLayer
 from mmserve_vision.kernels import Activation, Event, Layer, Norm, SliceLimits
 
 # Runs a captured function again, given this step's KV lengths.
 Replay = Callable[[list[int]], None]
-# (this rank's columns of the input, whether the step is a decode step) -> the output, summed over ranks
-SummingLayer = Callable[[Tensor, bool], Tensor]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -139,10 +139,19 @@ class Backend(ABC):
         """Along the last axis."""
 
     @abstractmethod
-    def sort_descending(self, x: Tensor) -> Tensor:
-        """The values, along the last axis."""
+    def largest(self, x: Tensor, count: int) -> Tensor:
+        """The `count` largest values along the last axis, in descending order."""
+
+    def compile_step(
+        self, decoder: DecoderParts, cache: KVCache, sampler: SamplerBuffers
+    ) -> StepCompiler | None:
+        """For a back end that has one kernel for a whole decode step. The others run it layer by layer."""
+        return None
 
     # Memory
+
+    @abstractmethod
+    def zeros(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor: ...
 
     @abstractmethod
     def new_cache(self, shape: CacheShape, num_blocks: int) -> KVCache: ...

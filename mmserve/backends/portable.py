@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -51,6 +52,10 @@ class PortableBackend(TorchLayers):
 
     def serving(self) -> AbstractContextManager[object]:
         return nullcontext()
+
+    def zeros(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+        # Unlike torch's, NumPy's zeros take neither time nor memory until they are written.
+        return torch.from_numpy(np.zeros(math.prod(shape) * dtype.itemsize, np.uint8)).view(dtype).view(shape)
 
     def new_cache(self, shape: CacheShape, num_blocks: int) -> KVCache:
         return self.cache_type(shape, num_blocks, self.tuning.block_size, self.device, self.dtype)

@@ -90,5 +90,8 @@ class TorchLayers(Backend):
     def argmax(self, x: Tensor) -> Tensor:
         return x.argmax(-1)
 
-    def sort_descending(self, x: Tensor) -> Tensor:
-        return x.sort(dim=-1, descending=True).values
+    def largest(self, x: Tensor, count: int) -> Tensor:
+        return (x.topk(count) if count < x.shape[-1] else x.sort(dim=-1, descending=True)).values
+
+    def zeros(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+        return torch.zeros(shape, dtype=dtype, device=self.device)

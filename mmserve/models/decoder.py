@@ -1,14 +1,14 @@
 """The decoder that all families share. A `DecoderSpec` says which of its options a checkpoint uses."""
 
-from dataclasses import dataclass
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from mmserve.backends.base import Backend, SummingLayer
+from mmserve.backends.base import Backend
 from mmserve.backends.cache import AttentionBatch, KVCache
+from mmserve.backends.step import DecoderLayer, DecoderParts, SummingLayer
 from mmserve.models.rope import Rope
 from mmserve.models.sharding import Shard, check_size
 from mmserve.models.spec import DecoderSpec
@@ -16,15 +16,8 @@ from mmserve.models.weights import Weights
 from mmserve_vision.kernels import Layer, Norm
 
 
-@dataclass
-class DecoderLayer:
-    attention_norm: Norm
-    qkv: Layer
-    qk_norms: tuple[Norm, Norm] | None
-    out: SummingLayer
-    mlp_norm: Norm
-    gate_up: Layer
-    down: SummingLayer
+def add_bias(x: Tensor, bias: Tensor | None) -> Tensor:
+    return x if bias is None else x.add_(bias)
 
 
 class Decoder:
@@ -48,6 +41,16 @@ class Decoder:
         self._layers = [self._load_layer(body.under(f"layers.{index}.")) for index in range(spec.num_layers)]
         self._norm = backend.rms_norm(body.take("norm.weight", spec.width), spec.eps)
 
+    @property
+    def parts(self) -> DecoderParts:
+        return DecoderParts(
+            embed=self.embed,
+            rope_frequencies=self._rope.frequencies,
+            layers=self._layers,
+            norm=self._norm,
+            head=self.head,
+        )
+
     def __call__(self, x: Tensor, positions: Tensor, batch: AttentionBatch, cache: KVCache) -> Tensor:
         """x: [T, width] embeddings; positions: [3, T]. Returns [T, width], ready for `head`."""
         shape = self.cache_shape
@@ -63,8 +66,9 @@ class Decoder:
             if layer.qk_norms:
                 q, k, v = qkv.split([shape.num_heads, shape.num_kv_heads, shape.num_kv_heads], dim=1)
                 qkv = torch.cat([layer.qk_norms[0](q)[0], layer.qk_norms[1](k)[0], v], dim=1)
-            x, residual = layer.mlp_norm(layer.out(attend(index, qkv), batch.is_decode), residual)
-            x = layer.down(swiglu(layer.gate_up(x)), batch.is_decode)
+            x = add_bias(layer.out(attend(index, qkv), batch.is_decode), layer.out_bias)
+            x, residual = layer.mlp_norm(x, residual)
+            x = add_bias(layer.down(swiglu(layer.gate_up(x)), batch.is_decode), layer.down_bias)
         return self._norm(x, residual)[0]
 
     def _no_embeddings(self, tokens: Tensor) -> Tensor:
@@ -90,13 +94,10 @@ class Decoder:
             parts = weights.take_linear(name, count * unit, spec.width, bias=has_bias)
             return [None if part is None else part[self._shard.part(count, unit)] for part in parts]
 
-        def own_inputs(name: str, inputs: int, *, has_bias: bool) -> SummingLayer:
+        def own_inputs(name: str, inputs: int, *, has_bias: bool) -> tuple[SummingLayer, Tensor | None]:
             weight, bias = weights.take_linear(name, spec.width, inputs, bias=has_bias)
             linear = backend.summing_linear(weight[:, self._shard.part(inputs)])
-            if bias is None:
-                return linear
-            placed = backend.place(bias)
-            return lambda x, is_decode: linear(x, is_decode).add_(placed)
+            return linear, None if bias is None else backend.place(bias)
 
         def projection(name: str, heads: int, *, rotary: bool) -> list[Tensor | None]:
             parts = own_outputs(f"self_attn.{name}_proj", heads, spec.head_dim, has_bias=spec.has_qkv_bias)
@@ -117,6 +118,10 @@ class Decoder:
             )
 
         weights.skip("self_attn.rotary_emb.")  # old checkpoints store the frequencies
+        out, out_bias = own_inputs(
+            "self_attn.o_proj", spec.num_heads * spec.head_dim, has_bias=spec.has_out_bias
+        )
+        down, down_bias = own_inputs("mlp.down_proj", spec.mlp_width, has_bias=spec.has_mlp_bias)
         return DecoderLayer(
             attention_norm=backend.rms_norm(weights.take("input_layernorm.weight", spec.width), spec.eps),
             qkv=fuse(
@@ -125,7 +130,8 @@ class Decoder:
                 projection("v", spec.num_kv_heads, rotary=False),
             ),
             qk_norms=(head_norm("q"), head_norm("k")) if spec.has_qk_norms else None,
-            out=own_inputs("self_attn.o_proj", spec.num_heads * spec.head_dim, has_bias=spec.has_out_bias),
+            out=out,
+            out_bias=out_bias,
             mlp_norm=backend.rms_norm(weights.take("post_attention_layernorm.weight", spec.width), spec.eps),
             gate_up=fuse(
                 *(
@@ -133,5 +139,6 @@ class Decoder:
                     for name in ("gate", "up")
                 )
             ),
-            down=own_inputs("mlp.down_proj", spec.mlp_width, has_bias=spec.has_mlp_bias),
+            down=down,
+            down_bias=down_bias,
         )

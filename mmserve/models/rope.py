@@ -39,8 +39,8 @@ class Rope:
         if len(sections) > 3 or sum(sections) != head_dim // 2:
             raise LoadError(f"mrope_section is {sections}; it must be 3 numbers that sum to {head_dim // 2}")
         self._axes = backend.upload(torch.arange(len(sections)).repeat_interleave(torch.tensor(sections)))
-        self._frequencies = backend.upload(rope_frequencies(parameters, head_dim))
+        self.frequencies = backend.upload(rope_frequencies(parameters, head_dim))
 
     def angles(self, positions: Tensor) -> Tensor:
         """positions: [3, T] integers. Returns [T, head_dim / 2] float32."""
-        return positions.T.index_select(1, self._axes) * self._frequencies
+        return positions.T.index_select(1, self._axes) * self.frequencies

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from mmserve.backends.base import Backend, Capture, Replay, run_eagerly
 from mmserve.backends.cache import AttentionBatch, KVCache
+from mmserve.backends.step import StepCompiler
 from mmserve.models.decoder import Decoder
 from mmserve.runtime.limits import Limits
 from mmserve.runtime.protocol import EngineRequest
@@ -36,10 +37,12 @@ class Program:
     forward: Replay
     sample: Replay
     score: Replay
+    is_compiled: bool = False  # then `forward` samples too
 
 
 class Runner:
     cache: KVCache
+    _compile: StepCompiler | None
 
     def __init__(self, decoder: Decoder, backend: Backend, limits: Limits) -> None:
         self._decoder = decoder
@@ -75,9 +78,14 @@ class Runner:
         """Also captures the decode graphs, which point into the cache: the largest first, to share its memory."""
         self._programs = {}
         self._anticipated = None
+        self._compile = None
         vars(self).pop("cache", None)  # free the old one first, since two would not fit
         self.cache = self._backend.new_cache(self._decoder.cache_shape, num_blocks)
-        self._programs = {shape: self._capture(*shape) for shape in sorted(self.decode_shapes, reverse=True)}
+        self._compile = self._backend.compile_step(self._decoder.parts, self.cache, self.sampler.buffers)
+        if self._backend.uses_graphs:
+            self._programs = {
+                shape: self._capture(*shape) for shape in sorted(self.decode_shapes, reverse=True)
+            }
 
     def clear(self, blocks: list[int]) -> None:
         self.cache.clear(blocks)
@@ -115,7 +123,8 @@ class Runner:
         program.forward(lengths)
         if extra_bans:
             sampler.ban_and_pick(self._backend.upload(torch.tensor(extra_bans)), program.staging)
-        if not sampler.sampling_rows.isdisjoint(plan.rows):
+        has_sampled = program.is_compiled and not extra_bans
+        if not (has_sampled or sampler.sampling_rows.isdisjoint(plan.rows)):
             program.sample(lengths)
         if with_logprobs := not sampler.scoring_rows.isdisjoint(plan.rows):
             program.score(lengths)
@@ -166,7 +175,7 @@ class Runner:
     def _stage_rows(self, live_rows: list[int], starts: list[int], width: int) -> Program:
         """Stages all of a decode step but its tokens."""
         bucket = self._buckets[bisect_left(self._buckets, len(live_rows))]
-        program = self._programs[bucket, width]
+        program = self._programs.get((bucket, width)) or self._add_eager_program(bucket, width)
         padding = bucket - len(live_rows)
         rows = np.array(live_rows + [self._limits.max_rows] * padding)
         indices = np.array(starts + [0] * padding)[:, None] + np.arange(width)  # [B, W]
@@ -203,6 +212,17 @@ class Runner:
         batch = self._batch(staging, lengths, [end for _, end in spans], is_decode=False)
         self.sampler.stage_rows(staging, rows, np.array(batch.kv_lengths)[:, None] - 1)
         return self._program(staging, batch, embeddings, run_eagerly)
+
+    def _add_eager_program(self, num_rows: int, width: int) -> Program:
+        """Without graphs, a shape is set up when it is first used, so start-up does not grow with the rows."""
+        staging = Staging(self._arena, self._fields(num_rows, width, num_rows * width))
+        batch = self._batch(staging, [width] * num_rows, [], is_decode=True)
+        program = self._programs[num_rows, width] = self._program(staging, batch, [], run_eagerly)
+        if self._compile:
+            step = self._compile(staging.device)
+            program.forward = lambda kv_lengths: step(adjust=self._adjusts)
+            program.is_compiled = True
+        return program
 
     def _capture(self, num_rows: int, width: int) -> Program:
         staging = Staging(self._arena, self._fields(num_rows, width, num_rows * width))

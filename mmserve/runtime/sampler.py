@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from mmserve.backends.base import Backend
+from mmserve.backends.step import SamplerBuffers
 from mmserve.request import MAX_TOP_LOGPROBS, Options
 from mmserve.runtime.protocol import EngineRequest, RawLogprobs
 from mmserve.runtime.staging import Fields, Staging
@@ -75,7 +76,7 @@ class Sampler:
         self._biased_rows: set[int] = set()
 
         def zeros(*shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
-            return torch.zeros(shape, dtype=dtype, device=backend.device)
+            return backend.zeros(shape, dtype)
 
         self._counts = zeros(max_rows + 1, vocab_size)
         self._bias = zeros(max_rows + 1, vocab_size)
@@ -90,6 +91,17 @@ class Sampler:
         self._host_tokens = backend.host_buffer(self._tokens.shape, torch.int64)
         self._token_array = self._host_tokens.numpy()
         self._host_logprobs = backend.host_buffer(self._logprobs.shape, torch.float32)
+
+    @property
+    def buffers(self) -> SamplerBuffers:
+        return SamplerBuffers(
+            counts=self._counts,
+            bias=self._bias,
+            in_prompt=self._in_prompt,
+            logits=self._logits,
+            scores=self._scores,
+            tokens=self._tokens,
+        )
 
     def open_row(self, row: int, request: EngineRequest) -> None:
         """Writes only what the request uses. An earlier request's counts can stay, but its bias must go."""
@@ -197,9 +209,9 @@ class Sampler:
         settings = RowSettings(*staging.device["settings"])
         temperature = settings.temperature
         probabilities = (scores / torch.where(temperature > 0, temperature, 1.0)).softmax(-1)
-        ranked = self._backend.sort_descending(probabilities)
+        ranked = self._backend.largest(probabilities, self._num_to_rank(staging))
         running_sum = ranked.cumsum(-1)
-        last_of_k = (settings.top_k.long() - 1).expand(-1, scores.shape[1], 1)
+        last_of_k = (settings.top_k.long().clamp(max=ranked.shape[-1]) - 1).expand(-1, scores.shape[1], 1)
         within_p = running_sum - ranked < settings.top_p * running_sum.gather(-1, last_of_k)
         last_kept = torch.minimum(within_p.sum(-1, keepdim=True) - 1, last_of_k).clamp(min=0)
         floor = torch.maximum(ranked.gather(-1, last_kept), settings.min_p * ranked[..., :1])
@@ -210,6 +222,13 @@ class Sampler:
         tokens = self._tokens[: sampled.numel()].view_as(sampled)
         applies = (temperature[:, 0] > 0) & (tokens != NOT_A_NUMBER) & (sampled < self.vocab_size)
         tokens.copy_(torch.where(applies, sampled, tokens))
+
+    def _num_to_rank(self, staging: Staging) -> int:
+        """The largest `top_k` of a row that samples. A graph serves any options, so it ranks every token."""
+        if self._backend.uses_graphs:
+            return self.vocab_size
+        settings = RowSettings(*staging.host["settings"])
+        return int(settings.top_k[settings.temperature > 0].max(initial=1))
 
     def score(self, staging: Staging) -> None:
         num_places = staging.device["uniforms"].numel()

@@ -85,6 +85,9 @@ def build_pipeline(
         model.decoder.width * backend.dtype.itemsize if encoder and tuning.is_asynchronous else 0
     )
 
+    # A card must see its largest batch, to reserve memory for it. A CPU gains nothing from a large one.
+    warm_up_rows = limits.max_rows if tuning.is_asynchronous else min(limits.max_rows, 2)
+
     def give_up_graphs(problem: str) -> None:
         finding = Finding("decode step", "graph", passed=False, detail=problem)
         logger.warning("%s; stepping down to eager", finding)
@@ -109,7 +112,7 @@ def build_pipeline(
                 give_up_graphs(f"disagrees with eager (error {difference:.2g})")
                 runner.allocate_cache(num_blocks)
         # This must follow the last capture, since each capture empties the allocator's cache.
-        backend.reserve(SPARE_BYTES, partial(warm_up_decoder, runner, limits))
+        backend.reserve(SPARE_BYTES, partial(warm_up_decoder, runner, limits, warm_up_rows))
         if encoder and model.tower:
             with backend.side_stream():
                 backend.reserve(

@@ -48,10 +48,10 @@ def sample_request() -> EngineRequest:
     return EngineRequest(Sequence(id=0, tokens=[0], max_new_tokens=1), Prompt([0]), EVERY_OPTION)
 
 
-def warm_up_decoder(runner: Runner, limits: Limits) -> None:
+def warm_up_decoder(runner: Runner, limits: Limits, max_rows: int) -> None:
     """Runs the longest and the widest prefill, and the largest and the smallest decode, in the scratch block."""
     request = sample_request()
-    for row in range(limits.max_rows):
+    for row in range(max_rows):
         runner.open_row(row, request)
 
     def run(*, is_decode: bool, num_rows: int, length: int) -> None:
@@ -65,8 +65,8 @@ def warm_up_decoder(runner: Runner, limits: Limits) -> None:
         runner.launch(plan).synchronize()
 
     run(is_decode=False, num_rows=1, length=min(limits.max_prefill_tokens, limits.max_model_len))
-    run(is_decode=False, num_rows=min(limits.max_rows, limits.max_prefill_tokens), length=1)
-    run(is_decode=True, num_rows=limits.max_rows, length=1)
+    run(is_decode=False, num_rows=min(max_rows, limits.max_prefill_tokens), length=1)
+    run(is_decode=True, num_rows=max_rows, length=1)
     run(is_decode=True, num_rows=1, length=1)
     runner.clear([SCRATCH_BLOCK])
 

@@ -5,6 +5,7 @@ import math
 import pytest
 import torch
 
+from mmserve import Engine
 from mmserve.backends.portable import PortableBackend
 from mmserve.config import EngineConfig
 from mmserve.models.checkpoint import Checkpoint
@@ -18,6 +19,7 @@ from mmserve.runtime.warmup import replay_error
 class Recording(PortableBackend):
     """Its graphs run eagerly. The one numbered `broken` does nothing, and so leaves stale results."""
 
+    uses_graphs = True
     broken = None
 
     def capture(self, run, attends):
@@ -54,3 +56,18 @@ def test_nan_on_both_sides_is_not_agreement(tiny_vlm):
         decoder.head = lambda x: head(x) * math.nan
 
     assert not check(tiny_vlm, damage=damage) <= MAX_REPLAY_ERROR
+
+
+async def test_start_up_on_a_cpu_does_no_more_work_for_more_rows(tiny_vlm, monkeypatch):
+    launch = Runner.launch
+    sizes = []
+
+    def counting(runner, plan):
+        sizes[-1].append((sum(map(len, plan.tokens)), len(runner._programs)))
+        return launch(runner, plan)
+
+    monkeypatch.setattr(Runner, "launch", counting)
+    for rows in (4, 512):
+        sizes.append([])
+        async with Engine(tiny_vlm, device="cpu", max_num_seqs=rows):
+            assert sizes[-1] and sizes[-1] == sizes[0]

@@ -212,5 +212,6 @@ class CpuBackend(PortableBackend):
     def argmax(self, x: Tensor) -> Tensor:
         return torch.from_numpy(x.numpy().argmax(-1))
 
-    def sort_descending(self, x: Tensor) -> Tensor:
-        return torch.from_numpy(np.sort(x.numpy(), axis=-1)).flip(-1)
+    def largest(self, x: Tensor, count: int) -> Tensor:
+        unsorted = np.partition(x.numpy(), -count, axis=-1)[..., -count:]
+        return torch.from_numpy(np.sort(unsorted, axis=-1)).flip(-1)

@@ -1,0 +1,61 @@
+"""The parts of a decode step, as records, for a back end that runs the whole step in one call."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Protocol
+
+from torch import Tensor
+
+from mmserve_vision.kernels import Layer, Norm
+
+
+class SummingLayer(Protocol):
+    def __call__(self, x: Tensor, is_decode: bool, /) -> Tensor:
+        """x: this rank's columns of the input. Returns the output, summed over the ranks."""
+
+
+@dataclass(kw_only=True)
+class DecoderLayer:
+    attention_norm: Norm
+    qkv: Layer
+    qk_norms: tuple[Norm, Norm] | None
+    out: SummingLayer
+    mlp_norm: Norm
+    gate_up: Layer
+    down: SummingLayer
+    # Apart from their layers, because they are added once, after the sum over the ranks.
+    out_bias: Tensor | None
+    down_bias: Tensor | None
+
+
+@dataclass(kw_only=True)
+class DecoderParts:
+    """Each layer is one that the back end made."""
+
+    embed: Layer
+    rope_frequencies: Tensor  # [head_dim / 2] float32
+    layers: list[DecoderLayer]
+    norm: Norm
+    head: Layer
+
+
+@dataclass(kw_only=True)
+class SamplerBuffers:
+    """A row is a running request; a place is a position that gets a token. V is the vocabulary's size."""
+
+    counts: Tensor  # [rows + 1, V] float32: how often the request has generated each token
+    bias: Tensor  # [rows + 1, V] float32
+    in_prompt: Tensor  # [rows + 1, V] bool
+    logits: Tensor  # [places, V], as the model gave them
+    scores: Tensor  # [places * V + 1] float32: after penalties and bans
+    tokens: Tensor  # [places] int64
+
+
+class CompiledStep(Protocol):
+    def __call__(self, *, adjust: bool) -> None:
+        """From the staged tokens to the chosen ones. `adjust` is False if no row has penalties or a bias."""
+
+
+class StepCompiler(Protocol):
+    def __call__(self, inputs: Mapping[str, Tensor]) -> CompiledStep:
+        """`inputs` are the staged fields of a decode step of one shape."""

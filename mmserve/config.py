@@ -54,7 +54,7 @@ class EngineConfig:
     decode_share: float | None = setting(
         None, "share of time kept for running streams while new prompts come in", above=0, below=1
     )
-    drafts: bool = setting(True, "check several guessed tokens a step; the output is the same")
+    drafts: bool = setting(True, "check several guessed tokens a step; in float32 the output is the same")
     embedding_cache_mb: int = setting(128, "MiB of image embeddings kept for reuse; 0 for none", above=-1)
     overlap: bool | None = setting(None, "plan and deliver while the device runs; default: on accelerators")
     graphs: bool = setting(True, "replay decode steps as graphs, on accelerators")

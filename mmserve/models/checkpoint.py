@@ -4,10 +4,10 @@ import json
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import snapshot_download
 from transformers import AutoTokenizer
 
 from mmserve.errors import LoadError
+from mmserve.host.download import download_snapshot
 
 # Subfolders of hub repositories hold exports for other runtimes, often several times the model's size.
 WANTED_FILES = ["*.json", "*.safetensors", "*.jinja", "*.txt", "*.model"]
@@ -20,7 +20,7 @@ def find_folder(model: str) -> Path:
     if folder.is_dir():
         return folder
     try:
-        return Path(snapshot_download(model, allow_patterns=WANTED_FILES, ignore_patterns=UNWANTED_FILES))
+        return Path(download_snapshot(model, allow_patterns=WANTED_FILES, ignore_patterns=UNWANTED_FILES))
     except Exception as error:  # the hub client raises its own, its HTTP library's and the OS's
         raise LoadError(
             f"{model!r} is not a folder, and could not be fetched from the Hugging Face hub "

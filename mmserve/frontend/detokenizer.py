@@ -136,12 +136,12 @@ class OutputProcessor:
                 self._logprob(token, score) for token, score in zip(tokens, scores, strict=False)
             ]
         if reason:
-            accepted, rejected = progress[-1].predicted
+            predicted = progress[-1].predicted
             delta.usage = Usage(
                 prompt_tokens=self._num_prompt_tokens,
                 completion_tokens=self._num_tokens,
-                accepted_prediction_tokens=accepted,
-                rejected_prediction_tokens=rejected,
+                accepted_prediction_tokens=predicted.accepted,
+                rejected_prediction_tokens=predicted.rejected,
             )
         return delta
 
@@ -159,9 +159,11 @@ class OutputProcessor:
         return text, count
 
     def _logprob(self, token: int, score: RawLogprobs) -> Logprob:
-        value, top_tokens, top_values = score
         top = tuple(
-            self._logprob(other, (other_value, [], []))
-            for other, other_value in zip(top_tokens, top_values, strict=True)
+            Logprob(other, self._token_text(other), logprob)
+            for other, logprob in zip(score.top_tokens, score.top_logprobs, strict=True)
         )
-        return Logprob(token, self._tokenizer.decode([token], skip_special_tokens=False), value, top)
+        return Logprob(token, self._token_text(token), score.logprob, top)
+
+    def _token_text(self, token: int) -> str:
+        return str(self._tokenizer.decode([token], skip_special_tokens=False))

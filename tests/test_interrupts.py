@@ -1,17 +1,21 @@
 """Ctrl-C and SIGTERM while a model loads."""
 
 import asyncio
+import json
+import os
 import signal
 import subprocess
 import sys
 import threading
 import time
 from contextlib import suppress
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
 import mmserve
 from tests.support.samples import SAMPLE_PDF
+from tests.support.servers import MMSERVE, wait_until
 
 STAGES = ["load_model", "self_check", "warm_up_decoder"]
 ENDLESS_SECONDS = 30
@@ -126,3 +130,59 @@ def test_a_signal_ends_a_command_that_loads(tiny_vlm, tmp_path, words, stop, sta
         finally:
             process.kill()
         assert "Traceback" not in process.stderr.read()
+
+
+class StalledHub(BaseHTTPRequestHandler):
+    """Lists one file, and never sends its content."""
+
+    def do_HEAD(self):
+        self.send_response(200)
+        for name, value in {"X-Repo-Commit": COMMIT, "ETag": '"abc"', "Content-Length": "1000"}.items():
+            self.send_header(name, value)
+        self.end_headers()
+
+    def do_GET(self):
+        if self.path.startswith("/api/"):
+            file = {"type": "file", "path": "model.safetensors", "size": 1000, "oid": "abc"}
+            listing = {"id": "some/model", "sha": COMMIT, "siblings": [{"rfilename": file["path"]}]}
+            self.send_response(200)
+            self.end_headers()
+            self.wfile.write(json.dumps([file] if "/tree/" in self.path else listing).encode())
+        else:
+            self.do_HEAD()
+            self.server.downloading.set()
+            self.rfile.read()
+            self.server.hung_up.set()
+
+    def log_message(self, *args):
+        pass
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        [*MMSERVE, "parse", SAMPLE_PDF, "-o", "out", "--model", "some/model"],
+        [sys.executable, "-c", "import mmserve; mmserve.BlockingEngine('some/model', device='cpu').start()"],
+    ],
+    ids=["on the main thread", "on the device thread"],
+)
+def test_ctrl_c_ends_a_download(command, tmp_path):
+    with ThreadingHTTPServer(("127.0.0.1", 0), StalledHub) as hub:
+        hub.downloading = threading.Event()
+        hub.hung_up = threading.Event()
+        threading.Thread(target=hub.serve_forever, daemon=True).start()
+        env = {name: value for name, value in os.environ.items() if not name.startswith("HF_")}
+        env |= {
+            "HF_ENDPOINT": f"http://127.0.0.1:{hub.server_port}",
+            "HF_HOME": str(tmp_path),
+            "HF_HUB_DOWNLOAD_TIMEOUT": "300",
+            "HF_HUB_DISABLE_TELEMETRY": "1",
+        }
+        with subprocess.Popen(command, cwd=tmp_path, env=env) as process:
+            try:
+                wait_until(lambda: hub.downloading.is_set() or process.poll() is not None)
+                assert status_after(process, signal.SIGINT) in (130, -signal.SIGINT)
+                assert hub.hung_up.wait(10)
+            finally:
+                process.kill()
+                hub.shutdown()

@@ -42,12 +42,16 @@ def wait_until(condition, seconds=60):
         time.sleep(0.02)
 
 
-@contextmanager
 def serving(model, *flags, command=MMSERVE, log=None, env=None):
     port = free_port()
-    process = subprocess.Popen(
-        [*command, "serve", str(model), "--port", str(port), *flags], stderr=log, env=env
+    return running_server(
+        [*command, "serve", str(model), "--port", str(port), *flags], port, log=log, env=env
     )
+
+
+@contextmanager
+def running_server(words, port, log=None, env=None):
+    process = subprocess.Popen(words, stderr=log, env=env)
     server = Server(f"http://127.0.0.1:{port}", process)
 
     def is_ready():

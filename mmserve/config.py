@@ -57,7 +57,14 @@ class EngineConfig:
     drafts: bool = setting(True, "check several guessed tokens a step; in float32 the output is the same")
     embedding_cache_mb: int = setting(128, "MiB of image embeddings kept for reuse; 0 for none", above=-1)
     overlap: bool | None = setting(None, "plan and deliver while the device runs; default: on accelerators")
-    graphs: bool = setting(True, "replay decode steps as graphs, on accelerators")
+    graphs: bool = setting(
+        True, "replay decode steps, and small ViT and prefill batches, as graphs on accelerators"
+    )
+    decode_graphs: str = setting(
+        "auto",
+        "on an NPU, graphs that mask a constant KV length, or that are updated with each step's; auto times both",
+        choices=("auto", "masked", "updated"),
+    )
     self_check: bool = setting(True, "test an accelerator's kernels at start-up, and avoid those that fail")
     trace: str | None = setting(
         None, "file that gets a Chrome trace of the latest work when the engine stops"

@@ -38,6 +38,9 @@ class EngineConfig:
     dtype: str = setting(
         "auto", "type of the activations; auto is float32 on a CPU, else 16 bits", choices=DTYPES
     )
+    quantization: str | None = setting(
+        None, "round the weights at load, for speed on a CPU; replies may change", choices=("int8",)
+    )
     load_format: str = setting(
         "auto", "dummy makes the weights up, to time a config that has none", choices=("auto", "dummy")
     )

@@ -5,11 +5,10 @@ import re
 import torch
 
 from mmserve.backends.base import Backend
-from mmserve.backends.cpu.backend import CpuBackend
+from mmserve.backends.cpu.factory import create_cpu_backend
 from mmserve.backends.cuda import CudaBackend
 from mmserve.backends.group import Group
 from mmserve.backends.npu.backend import NpuBackend, npu_is_present
-from mmserve.backends.portable import PortableBackend
 from mmserve.config import EngineConfig
 from mmserve.errors import LoadError
 
@@ -25,19 +24,19 @@ def create_backend(config: EngineConfig, rank: int = 0, first_card: int = 0) -> 
     kind = device["kind"]
     if config.device == "auto":
         kind = "cuda" if torch.cuda.is_available() else "npu" if npu_is_present() else None
-    dtype = None if config.dtype == "auto" else getattr(torch, config.dtype)
     group = Group(rank, config.tensor_parallel_size or 1)
-    if kind:
-        backend = (CudaBackend if kind == "cuda" else NpuBackend)(
-            int(device["index"] or first_card) + rank, dtype, group
+    if not kind:
+        return create_cpu_backend(config, group)
+    if config.quantization:
+        raise LoadError(
+            f"the {kind} back end has no {config.quantization} weights; leave out quantization, or use the CPU"
         )
-        if not config.graphs:
-            backend.stop_using_graphs()
-        return backend
-    dtype = dtype or torch.float32
-    # The tuned kernels are float32 only.
-    tuned = config.device != "portable" and dtype == torch.float32
-    return (CpuBackend if tuned else PortableBackend)(torch.device("cpu"), dtype, group)
+    dtype = None if config.dtype == "auto" else getattr(torch, config.dtype)
+    backend_type = CudaBackend if kind == "cuda" else NpuBackend
+    backend = backend_type(int(device["index"] or first_card) + rank, dtype, group)
+    if not config.graphs:
+        backend.stop_using_graphs()
+    return backend
 
 
 def resolve_dtype(config: EngineConfig) -> str:

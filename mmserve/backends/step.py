@@ -2,11 +2,13 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Generic, NamedTuple, Protocol, TypeVar
 
 from torch import Tensor
 
 from mmserve_vision.kernels import Layer, Norm
+
+T = TypeVar("T")
 
 
 class SummingLayer(Protocol):
@@ -37,6 +39,18 @@ class DecoderParts:
     layers: list[DecoderLayer]
     norm: Norm
     head: Layer
+
+
+class RowSettings(NamedTuple, Generic[T]):
+    """A row's options as numbers on the host, or all rows' as tensors of [B, 1, 1] on the device."""
+
+    repetition_penalty: T
+    presence_penalty: T
+    frequency_penalty: T
+    temperature: T
+    top_k: T
+    top_p: T
+    min_p: T
 
 
 @dataclass(kw_only=True)

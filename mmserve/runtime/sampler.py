@@ -6,7 +6,6 @@ All three read a staged step and write fixed buffers, so each can be captured.
 
 import math
 import secrets
-from typing import Generic, NamedTuple, TypeVar
 
 import numpy as np
 import torch
@@ -14,14 +13,13 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from mmserve.backends.base import Backend
-from mmserve.backends.step import SamplerBuffers
+from mmserve.backends.step import RowSettings, SamplerBuffers
 from mmserve.request import MAX_TOP_LOGPROBS, Options
 from mmserve.runtime.protocol import EngineRequest, RawLogprobs
 from mmserve.runtime.staging import Fields, Staging
 from mmserve.scheduling.plan import MAX_WIDTH, Plan
 
 NOT_A_NUMBER = -1  # stands for the token where the logits are not finite
-T = TypeVar("T")
 
 
 def uniforms(seeds: NDArray[np.uint64], positions: NDArray[np.int64]) -> NDArray[np.float32]:
@@ -34,18 +32,6 @@ def mix(state: NDArray[np.uint64]) -> NDArray[np.uint64]:
     state = (state ^ (state >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
     state = (state ^ (state >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
     return state ^ (state >> np.uint64(31))
-
-
-class RowSettings(NamedTuple, Generic[T]):
-    """A row's options as numbers on the host, or all rows' as tensors of [B, 1, 1] on the device."""
-
-    repetition_penalty: T
-    presence_penalty: T
-    frequency_penalty: T
-    temperature: T
-    top_k: T
-    top_p: T
-    min_p: T
 
 
 def row_settings(options: Options, vocab_size: int) -> RowSettings[float]:

@@ -1,6 +1,8 @@
-"""The tuned float32 CPU back end. FBGEMM and oneDNN are used where torch has them, which is mostly on x86."""
+"""The float32 CPU back end on torch's operators alone, for an install that had no C compiler.
 
-import ctypes
+FBGEMM and oneDNN are used where torch has them, which is mostly on x86.
+"""
+
 import math
 from collections.abc import Callable
 from contextlib import nullcontext
@@ -12,10 +14,16 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from mmserve.backends.cache import Attend, AttentionBatch, CacheShape, KVCache
+from mmserve.backends.cpu.layers import Embedding
+from mmserve.backends.cpu.memory import return_freed_memory
 from mmserve.backends.portable import PortableBackend
 from mmserve.backends.torch_layers import QUICK_GELU_SLOPE
 from mmserve_vision.kernels import Activation, Layer, Norm
 
+NOT_COMPILED = (
+    "the CPU kernels are not built, so a page takes about twice as long; "
+    "install a C compiler (gcc or clang), and then mmserve again"
+)
 # oneDNN compiles a kernel for each new row count, in about 0.4 ms, which a smaller matrix never wins back.
 MIN_ONEDNN_WEIGHTS = 2**16
 ONEDNN_ACTIVATIONS = {
@@ -138,15 +146,15 @@ class CpuBackend(PortableBackend):
     # Nothing is captured, and every padded place costs time, so every width is allowed.
     tuning = replace(PortableBackend.tuning, block_size=128, draft_widths=(2, 3, 4, 5, 6, 7, 8))
 
+    def describe(self) -> dict[str, str]:
+        return super().describe() | {"kernels": NOT_COMPILED}
+
     def new_cache(self, shape: CacheShape, num_blocks: int) -> KVCache:
-        # Packing the weights leaves holes in the heap, which glibc keeps unless asked.
-        if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
-            trim(0)
+        return_freed_memory()
         return super().new_cache(shape, num_blocks)
 
     def embedding(self, weight: Tensor) -> Layer:
-        table = weight.clone()
-        return lambda ids: table.index_select(0, ids).float()
+        return Embedding(weight)
 
     def linear(self, weight: Tensor, bias: Tensor | None = None) -> Layer:
         """Weights stay in 16 bits, which halves what a step reads; the arithmetic is float32."""

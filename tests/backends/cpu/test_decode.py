@@ -1,0 +1,86 @@
+"""The whole decode step in C, against the portable back end, on every instruction set here."""
+
+import asyncio
+
+import pytest
+import torch
+
+from mmserve import Engine
+from mmserve.models.decoder import Decoder
+from mmserve.scheduling.widths import StepCost
+from tests.support.checkpoints import save_text_model
+from tests.support.samples import random_text, user
+
+ODD = {"hidden_size": 42, "intermediate_size": 67, "num_attention_heads": 6, "head_dim": 10}
+MODELS = {
+    "biases": ("llama", {"attention_bias": True, "mlp_bias": True, "dtype": torch.bfloat16}),
+    "norms on q and k": ("qwen3", {"dtype": torch.float16}),
+    "float32": ("qwen2", {"tie_word_embeddings": True}),
+}
+OPTIONS = [
+    {"temperature": 0},
+    {"temperature": 0, "repetition_penalty": 1.3, "presence_penalty": -1.5, "frequency_penalty": 0.3},
+    {"temperature": 0, "logit_bias": {7: 9, 8: 9}, "no_repeat_ngram_size": 3},
+    {"temperature": 0.8},
+    {"temperature": 1.5, "top_k": 5},
+    {"temperature": 1, "top_p": 0.6},
+    {"temperature": 1, "top_p": 0},
+    {"temperature": 2, "top_k": 30, "top_p": 0.8, "min_p": 0.2, "frequency_penalty": 0.5},
+]
+
+
+async def ask_all(folder, **settings):
+    """Eight rows that end at different times. The longest prompt's reply crosses into a second block."""
+    async with Engine(folder, **settings) as engine:
+        calls = [
+            engine.chat(
+                [user(random_text(15 * index + 1, index))],
+                **{"max_tokens": 12 + 3 * index, "ignore_eos": True, "logprobs": True, "seed": index}
+                | options,
+            )
+            for index, options in enumerate(OPTIONS)
+        ]
+        return await asyncio.gather(*calls)
+
+
+def logprobs(replies, count=None):
+    return [item.logprob for reply in replies for item in reply.logprobs[:count]]
+
+
+@pytest.fixture(scope="module", params=MODELS)
+async def model(request, tmp_path_factory):
+    model_type, overrides = MODELS[request.param]
+    folder = save_text_model(tmp_path_factory.mktemp("odd"), model_type, **ODD, **overrides)
+    return folder, await ask_all(folder, device="portable", drafts=False)
+
+
+async def test_tokens_and_logprobs(library, model, monkeypatch):
+    folder, expected = model
+    monkeypatch.setattr(StepCost, "seconds", lambda self, width: 1 + 0.001 * width)  # so that it drafts
+    layer_by_layer = Decoder.__call__
+
+    def prefill_only(decoder, x, positions, batch, cache):
+        assert not batch.is_decode
+        return layer_by_layer(decoder, x, positions, batch, cache)
+
+    monkeypatch.setattr(Decoder, "__call__", prefill_only)
+    replies = await ask_all(folder, device="cpu")
+    assert [reply.token_ids for reply in replies] == [reply.token_ids for reply in expected]
+    assert logprobs(replies) == pytest.approx(logprobs(expected), abs=1e-4)
+
+
+@pytest.mark.parametrize("model", ["biases"], indirect=True)
+@pytest.mark.parametrize(
+    "settings", [{"quantization": "int8"}, {"dtype": "bfloat16"}], ids=["int8", "bfloat16"]
+)
+async def test_rounded_products_stay_close(library, model, settings):
+    folder, expected = model
+    errors = []
+    for reply, exact in zip(await ask_all(folder, device="cpu", **settings), expected, strict=True):
+        for ours, theirs in zip(reply.logprobs, exact.logprobs, strict=True):
+            if ours.token_id != theirs.token_id:
+                break
+            errors.append(abs(ours.logprob - theirs.logprob))
+    assert len(errors) > 60 and max(errors) < 0.25
+    is_rounded = "quantization" in settings or library.features.has_bfloat16
+    assert (max(errors) > 1e-3) == is_rounded

@@ -14,6 +14,7 @@ from torch import Tensor
 from mmserve.backends.base import Replay, Stamp, Tuning, run_eagerly
 from mmserve.backends.cache import CacheShape, KVCache
 from mmserve.backends.group import Group
+from mmserve.backends.rungs import Operation
 from mmserve.backends.torch_layers import TorchLayers
 from mmserve.errors import LoadError
 from mmserve_vision.kernels import Event, SliceLimits
@@ -64,6 +65,9 @@ class Accelerator(TorchLayers):
         super().__init__(torch.device(self.name, index), dtype, group)
         self._side = self._api.Stream()
         self._origin: Origin | None = None
+        self._main = self._api.current_stream()
+        # By stream, because graphs that share a memory pool must not run at the same time.
+        self._graph_pools: dict[object, object] = {}
 
     def describe(self) -> dict[str, str]:
         free, total = self._api.mem_get_info()
@@ -88,7 +92,8 @@ class Accelerator(TorchLayers):
 
     def new_cache(self, shape: CacheShape, num_blocks: int) -> KVCache:
         # A new cache needs new graphs, and a memory pool cannot be used again once its last graph is gone.
-        self._graph_pool = self._api.graph_pool_handle()
+        self._graph_pools.pop(self._main, None)
+        self._api.empty_cache()
         return self._allocate_cache(shape, num_blocks)
 
     @abstractmethod
@@ -124,11 +129,26 @@ class Accelerator(TorchLayers):
         return [rows for rows in ROW_BUCKETS if rows < max_rows] + [max_rows]
 
     def capture(self, run: Callable[[], None], attends: bool) -> Replay:
-        if not self.uses_graphs:
+        if not (self.captures(Operation.DECODE_ATTENTION) if attends else self.uses_graphs):
             return run_eagerly(run, attends)
         run()  # a kernel loads on its first use, which a capture does not allow
         self.num_captures += 1
-        return self._record(run, attends)
+        stream = self._api.current_stream()
+        try:
+            # torch stays on its capture stream if ending the capture fails, and this brings it back.
+            with self._api.stream(stream):
+                return self._record(run, attends)
+        except RuntimeError:
+            self._graph_pools.pop(stream, None)  # the failed graph may have left it half released
+            raise
+
+    @property
+    def _graph_pool(self) -> object:
+        """For a graph that will be replayed on the current stream."""
+        stream = self._api.current_stream()
+        if stream not in self._graph_pools:
+            self._graph_pools[stream] = self._api.graph_pool_handle()
+        return self._graph_pools[stream]
 
     @abstractmethod
     def _record(self, run: Callable[[], None], attends: bool) -> Replay: ...

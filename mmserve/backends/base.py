@@ -11,8 +11,8 @@ from torch import Tensor
 
 from mmserve.backends.cache import CacheShape, KVCache
 from mmserve.backends.group import ALONE, Group
-from mmserve.backends.step import DecoderParts, SamplerBuffers, StepCompiler
-from mmserve.backends.step import SummingLayer as SummingLayer
+from mmserve.backends.rungs import WITHOUT_GRAPH, Operation
+from mmserve.backends.step import DecoderParts, SamplerBuffers, StepCompiler, SummingLayer
 from mmserve_vision.kernels import Activation, Event, Layer, Norm, SliceLimits
 
 # Runs a captured function again, given this step's KV lengths.
@@ -36,10 +36,10 @@ class Tuning:
     # How long tokens in mid-reply may wait for later ones. Each delivery takes the GIL from the device thread.
     delivery_seconds: float = 0.0
     draft_widths: tuple[int, ...] = (4, 8)  # each is a graph for every row bucket that may draft
-
-
-class Capture(Protocol):
-    def __call__(self, run: Callable[[], None], attends: bool) -> Replay: ...
+    # Each is a graph too, on a device whose ladders have the operation. All are in rising order.
+    kv_buckets: tuple[int, ...] = ()  # constant KV lengths for masked decode, below the longest context
+    prefill_budgets: tuple[int, ...] = ()  # tokens
+    vision_budgets: tuple[int, ...] = ()  # patches
 
 
 class Stamp(Protocol):
@@ -135,6 +135,13 @@ class Backend(ABC):
         """Full attention within each run of `lengths`. q, k, v and the result: [T, heads, D]."""
 
     @abstractmethod
+    def masked_attention(self, q: Tensor, k: Tensor, v: Tensor, hidden: Tensor, scale: float) -> Tensor:
+        """Attention that a graph can hold. q and the result: [T, heads, D]; k, v: [T, kv_heads, D].
+
+        hidden: [T, T], True where a query must not see a key.
+        """
+
+    @abstractmethod
     def argmax(self, x: Tensor) -> Tensor:
         """Along the last axis."""
 
@@ -182,12 +189,19 @@ class Backend(ABC):
 
     # Streams and graphs
 
+    def captures(self, operation: Operation) -> bool:
+        return self.rungs.get(operation) in WITHOUT_GRAPH
+
     @property
     def uses_graphs(self) -> bool:
-        return self.rungs.get("decode attention", "").endswith("graph")
+        return self.captures(Operation.MASKED_DECODE) or self.captures(Operation.DECODE_ATTENTION)
+
+    def stop_capturing(self, operation: Operation) -> None:
+        if self.captures(operation):
+            self.rungs[operation] = WITHOUT_GRAPH[self.rungs[operation]]
 
     def stop_using_graphs(self) -> None:
-        self.rungs = {operation: rung.replace("graph", "eager") for operation, rung in self.rungs.items()}
+        self.rungs = {operation: WITHOUT_GRAPH.get(rung, rung) for operation, rung in self.rungs.items()}
 
     @abstractmethod
     def row_buckets(self, max_rows: int) -> list[int]:
@@ -195,7 +209,10 @@ class Backend(ABC):
 
     @abstractmethod
     def capture(self, run: Callable[[], None], attends: bool) -> Replay:
-        """Records `run`, which reads and writes only tensors that outlive it. `attends`: it reads the cache."""
+        """Records `run`, which reads and writes only tensors that outlive it, for the current stream.
+
+        `attends`: it attends over each row's own KV length, which the replay is given.
+        """
 
     @abstractmethod
     def side_stream(self) -> AbstractContextManager[object]:

@@ -8,6 +8,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from mmserve_vision.kernels import Attention
+
 # (layer, qkv [T, heads + 2 * kv_heads, head_dim]) -> [T, heads * head_dim]
 Attend = Callable[[int, Tensor], Tensor]
 # (layer, q [T, heads, head_dim]) -> [T, heads * head_dim]
@@ -38,6 +40,10 @@ class AttentionBatch:
     query_lengths: list[int]
     kv_lengths: list[int]  # new tokens included; the largest possible while a graph is captured
     is_decode: bool  # then all query lengths are equal
+    # For a masked decode graph: every row reads this many slots, and a mask from `indices` hides the rest.
+    capacity: int | None = None
+    # For a prefill graph: attention over the step's own keys, in place of reading the cache.
+    packed_attention: Attention | None = None
 
 
 def rotate_halves(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
@@ -48,7 +54,11 @@ def rotate_halves(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
 
 def masked_attention(q: Tensor, k: Tensor, v: Tensor, mask: Tensor) -> Tensor:
     """q: [B, Q, heads, D]; k, v: [B, kv_heads, L, D]; mask: [B, Q, L]. Returns [B * Q, heads * D]."""
-    out = F.scaled_dot_product_attention(q.transpose(1, 2), k, v, mask[:, None], enable_gqa=True)
+    if q.is_cuda:
+        # For grouped heads under a mask, CUDA has only the kernel that holds every score in memory.
+        k, v = (x.repeat_interleave(q.shape[2] // x.shape[1], dim=1) for x in (k, v))
+    is_grouped = k.shape[1] != q.shape[2]
+    out = F.scaled_dot_product_attention(q.transpose(1, 2), k, v, mask[:, None], enable_gqa=is_grouped)
     return out.transpose(1, 2).reshape(q.shape[0] * q.shape[1], -1)
 
 
@@ -85,6 +95,15 @@ class KVCache:
         kv_heads = self.shape.num_kv_heads
         rotate = self._rotation(angles)
         write = self.writer(batch.slots)
+        if attention := batch.packed_attention:
+
+            def attend_packed(layer: int, qkv: Tensor) -> Tensor:
+                q, k, v = qkv.split_with_sizes([heads, kv_heads, kv_heads], 1)
+                k = rotate(k)
+                write(layer, k, v)
+                return attention(rotate(q), k, v).flatten(1)
+
+            return attend_packed
         read = self._reader(batch)
 
         def attend(layer: int, qkv: Tensor) -> Tensor:

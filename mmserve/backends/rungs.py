@@ -15,13 +15,17 @@ class Operation(StrEnum):
     KV_WRITE = "KV write"
     VISION_ATTENTION = "vision attention"
     PREFILL_ATTENTION = "prefill attention"
-    DECODE_ATTENTION = "decode attention"
+    MASKED_DECODE = "masked decode attention"  # a constant KV length, in a graph
+    DECODE_ATTENTION = "decode attention"  # each row's own KV length, which an Ascend graph must be told
+    PREFILL_GRAPH = "prefill graph"
+    VISION_GRAPH = "vision graph"
     COLLECTIVES = "collectives"
     MATMUL_ALL_REDUCE = "matmul all-reduce"
 
 
 class Rung(StrEnum):
     FUSED = "fused"
+    SCATTER = "scatter"
     PORTABLE = "portable"
     # Attention kernels. TND and BSH are tensor layouts of Ascend's.
     TND = "TND"
@@ -36,6 +40,12 @@ class Rung(StrEnum):
     BSH_EAGER = "BSH eager"
     VARLEN_EAGER = "varlen eager"
     PORTABLE_EAGER = "portable eager"
+    # Attention over a constant length in a graph, by its layout and by what hides the unused keys.
+    BSH_MASK = "BSH with a mask"
+    BSH_BIAS = "BSH with a bias"
+    TND_BIAS = "TND with a bias"
+    PORTABLE_MASK = "portable with a mask"
+    OFF = "off"  # another operation does the work
     # For collectives.
     GRAPH = "graph"
     EAGER = "eager"
@@ -47,5 +57,9 @@ WITHOUT_GRAPH: dict[str, Rung] = {
     Rung.BSH_GRAPH: Rung.BSH_EAGER,
     Rung.VARLEN_GRAPH: Rung.VARLEN_EAGER,
     Rung.PORTABLE_GRAPH: Rung.PORTABLE_EAGER,
+    Rung.BSH_MASK: Rung.OFF,
+    Rung.BSH_BIAS: Rung.OFF,
+    Rung.TND_BIAS: Rung.OFF,
+    Rung.PORTABLE_MASK: Rung.OFF,
     Rung.GRAPH: Rung.EAGER,
 }

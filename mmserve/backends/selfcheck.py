@@ -6,10 +6,11 @@ has hung or faulted. The children stop at the first failure, and new ones contin
 
 import logging
 import os
+import subprocess
 import tempfile
 import time
 from collections.abc import Callable, Generator
-from contextlib import ExitStack, closing, nullcontext
+from contextlib import ExitStack, closing, nullcontext, suppress
 from dataclasses import dataclass
 from multiprocessing.connection import Connection, wait
 from typing import IO, NamedTuple
@@ -20,8 +21,8 @@ from torch import Tensor
 from mmserve.backends.base import Backend
 from mmserve.backends.group import Group
 from mmserve.backends.portable import PortableBackend
-from mmserve.backends.probes import BETWEEN_RANKS, ModelShapes, Probes
-from mmserve.backends.rungs import WITHOUT_GRAPH, Operation
+from mmserve.backends.probes import BETWEEN_RANKS, PROBES, ModelShapes, ProbeInputs
+from mmserve.backends.rungs import Operation, Rung
 from mmserve.errors import LoadError
 from mmserve.host.child import Child
 
@@ -29,6 +30,7 @@ logger = logging.getLogger(__name__)
 
 START_SECONDS = 300  # importing torch and opening the device
 PROBE_SECONDS = 60
+EXIT_SECONDS = 10
 # Errors are relative to a row's largest value. Rounding stays below a third of the tolerance, and a wrong
 # length or mask is far above it.
 TOLERANCE = {torch.bfloat16: 0.06, torch.float16: 0.01, torch.float32: 0.01}
@@ -67,10 +69,10 @@ class ProbeOrder:
 def self_check(backend: Backend, shapes: ModelShapes) -> list[Finding]:
     """Lowers `backend.rungs` where it has to."""
     findings: list[Finding] = []
-    unused = {Operation.VISION_ATTENTION} if shapes.vision_heads is None else set()
-    unused.update(BETWEEN_RANKS if backend.group.size == 1 else ())
+    unused = {Operation.VISION_ATTENTION, Operation.VISION_GRAPH} if shapes.vision_heads is None else set()
+    unused.update(BETWEEN_RANKS if backend.group.size == 1 else [Operation.PREFILL_GRAPH])
     pending = [name for name in backend.ladders if name not in unused]
-    while pending:
+    while pending := [name for name in pending if backend.rungs[name] != Rung.OFF]:
         with closing(probe_in_children(backend, shapes, list(pending))) as results:
             for finding in results:
                 findings.append(finding)
@@ -83,17 +85,15 @@ def self_check(backend: Backend, shapes: ModelShapes) -> list[Finding]:
 
 def step_down(backend: Backend, failure: Finding) -> None:
     ladder = backend.ladders[failure.operation]
-    lower = [
-        rung
-        for rung in ladder[ladder.index(failure.rung) + 1 :]
-        if backend.uses_graphs or rung not in WITHOUT_GRAPH
-    ]
+    lower = ladder[ladder.index(failure.rung) + 1 :]
     if not lower:
         raise LoadError(f"{failure}, and nothing is left to try; check that driver, toolkit and torch match")
     logger.warning("%s; stepping down to %s", failure, lower[0])
-    if failure.rung in WITHOUT_GRAPH and lower[0] not in WITHOUT_GRAPH:
-        backend.stop_using_graphs()
     backend.rungs[failure.operation] = lower[0]
+    # Every decode graph of several ranks holds collectives. A card that replays no decode step is not asked
+    # to replay anything else.
+    if failure.operation == Operation.COLLECTIVES or not backend.uses_graphs:
+        backend.stop_using_graphs()
 
 
 def probe_in_children(
@@ -126,48 +126,74 @@ def probe_in_children(
         for operation in operations:
             outcome = gather_outcomes(children, log, PROBE_SECONDS)
             yield Finding(operation, backend.rungs[operation], passed=outcome.passed, detail=outcome.detail)
+        if backend.group.size > 1:
+            dismiss(children)
+
+
+def dismiss(children: list[Child]) -> None:
+    """Lets the ranks leave their group in good order. Killed ones would keep the cards from the next group."""
+    for child in children:
+        child.connection.close()
+    with suppress(subprocess.TimeoutExpired):
+        for child in children:
+            child.process.wait(EXIT_SECONDS)
 
 
 def gather_outcomes(children: list[Child], log: IO[bytes], seconds: float) -> Outcome:
     """Waits for every rank's outcome, but returns a failure at once: the others may be stuck on that rank."""
     pending = list(children)
     deadline = time.monotonic() + seconds
-    while pending:
+    while True:
         ready = wait([child.connection for child in pending], deadline - time.monotonic())
         if not ready:
             return Outcome(passed=False, detail=f"hangs (no answer in {seconds} s)")
         child = next(child for child in pending if child.connection in ready)
-        pending.remove(child)
         try:
-            outcome: Outcome = child.connection.recv()
+            outcome: Outcome | str = child.connection.recv()
         except (EOFError, OSError):
             code = child.process.wait()
             log.seek(0)
             log_tail = log.read()[-300:].decode(errors="replace").strip()
             return Outcome(passed=False, detail=f"ends its process with code {code} ({log_tail})")
-        if not outcome.passed:
-            break
-    return outcome
+        if isinstance(outcome, str):
+            logger.warning("%s", outcome)
+            continue
+        pending.remove(child)
+        if not (pending and outcome.passed):
+            return outcome
+
+
+class WarningRelay(logging.Handler):
+    """A child's output goes to a file, but the user should hear at once why it is waiting."""
+
+    def __init__(self, parent: Connection) -> None:
+        super().__init__(logging.WARNING)
+        self._parent = parent
+
+    def emit(self, record: logging.LogRecord) -> None:
+        self._parent.send(record.getMessage())
 
 
 def run_probes(parent: Connection) -> None:
     order: ProbeOrder = parent.recv()
     backend = order.backend_type(index=order.card, dtype=order.dtype, group=order.group)
     backend.rungs = order.rungs
+    if order.group.rank == 0:
+        logging.getLogger("mmserve").addHandler(WarningRelay(parent))
     with backend.joined(order.meeting_place) if backend.group.size > 1 else nullcontext():
         parent.send(Outcome(passed=True, detail="started"))
         for operation in order.operations:
             parent.send(probe(backend, order.shapes, operation))
-        parent.recv()  # waits to be killed, because exiting would break a slower rank's collectives
+        parent.recv()  # waits for the parent, because leaving early would break a slower rank's collectives
 
 
 @torch.inference_mode()
 def probe(backend: Backend, shapes: ModelShapes, operation: str) -> Outcome:
     reference = PortableBackend(torch.device("cpu"), torch.float32)
     reference.tuning = backend.tuning
-    expected = Probes(reference, shapes, backend).by_operation[operation]()
+    expected = PROBES[operation](ProbeInputs(reference, shapes, backend))
     try:
-        actual = Probes(backend, shapes, backend).by_operation[operation]()
+        actual = PROBES[operation](ProbeInputs(backend, shapes, backend))
         error = float(
             torch.stack([relative_error(*pair) for pair in zip(actual, expected, strict=True)]).max()
         )

@@ -7,8 +7,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from mmserve.backends.base import Backend, SummingLayer
+from mmserve.backends.base import Backend
 from mmserve.backends.cache import rotate_halves
+from mmserve.backends.step import SummingLayer
 from mmserve_vision.kernels import Activation, Layer, Norm
 
 QUICK_GELU_SLOPE = 1.702
@@ -86,6 +87,12 @@ class TorchLayers(Backend):
             outputs.append(out.transpose(1, 2).flatten(0, 1))
             start = end
         return outputs[0] if len(outputs) == 1 else torch.cat(outputs)
+
+    def masked_attention(self, q: Tensor, k: Tensor, v: Tensor, hidden: Tensor, scale: float) -> Tensor:
+        q, k, v = (x.transpose(0, 1)[None] for x in (q, k, v))
+        return F.scaled_dot_product_attention(q, k, v, ~hidden, scale=scale, enable_gqa=True)[0].transpose(
+            0, 1
+        )
 
     def argmax(self, x: Tensor) -> Tensor:
         return x.argmax(-1)

@@ -18,6 +18,7 @@ from mmserve.frontend.frontend import Frontend
 from mmserve.frontend.messages import Chat, parse_messages
 from mmserve.host.cores import count_cores
 from mmserve.request import Reply
+from mmserve.runtime.decode_timing import DecodeTiming
 from mmserve.telemetry.trace import DECODE, HOST, VISION, Span
 
 NUM_STEPS = 48
@@ -68,7 +69,7 @@ class TracedEngine:
         launch, run = (median(span.end - span.start for span in spans) for spans in (launches, runs))
         figures = {
             "step": f"{milliseconds(step)} ({1 / step:.0f} tok/s)",
-            "host, launching and updating lengths": milliseconds(launch),
+            "host, launching": milliseconds(launch),
             "device, first kernel to last": milliseconds(run),
             "device idle between steps": milliseconds(max(0.0, step - run)),
         }
@@ -106,6 +107,12 @@ class TracedEngine:
 
 def milliseconds(seconds: float) -> str:
     return f"{seconds * 1000:.2f} ms"
+
+
+def describe_timing(timing: DecodeTiming) -> tuple[str, str]:
+    times = f"masked {milliseconds(timing.masked_seconds)}, updated {milliseconds(timing.updated_seconds)}"
+    bucket = f"{timing.num_rows} x {timing.width} tokens, up to {timing.capacity} keys"
+    return bucket, f"{times}; {'masked' if timing.masked_wins else 'updated'} is kept"
 
 
 def verdict(step: float, launch: float, run: float, is_asynchronous: bool) -> str:
@@ -148,6 +155,8 @@ async def doctor(model: str, config: EngineConfig) -> bool:
         show("Device", device.loaded.facts)
         findings = {f"{each.operation} ({each.rung})": each.detail for each in device.loaded.findings}
         show("Self-check", findings or {"not run": "it is for accelerators, unless turned off"})
+        if timings := device.loaded.timings:
+            show("Decode graphs, time of a step", dict(map(describe_timing, sorted(timings))))
         ours = await device.ask_for_logits()
         figures, conclusion = await device.time_steps()
         show("One stream, median per decode step", figures)

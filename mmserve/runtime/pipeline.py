@@ -15,8 +15,8 @@ from mmserve.runtime.sampler import NOT_A_NUMBER
 from mmserve.runtime.timeline import Timeline
 from mmserve.scheduling.blocks import SCRATCH_BLOCK
 from mmserve.scheduling.next_step import NextStep
-from mmserve.scheduling.plan import Plan
-from mmserve.scheduling.scheduler import Accepted, Scheduler, Selection
+from mmserve.scheduling.plan import Plan, Selection
+from mmserve.scheduling.scheduler import Accepted, Scheduler
 from mmserve.telemetry.metrics import Metrics
 from mmserve.telemetry.trace import DECODE, HOST, VISION
 from mmserve_vision.encoder import Encoder
@@ -29,9 +29,14 @@ class Step:
     plan: Plan
     started: float
     done: Event
+    is_replayed: bool
     # These are set once it is done.
     ended: float = 0.0
     chosen: list[list[int]] = field(default_factory=list)  # [entry][place]
+
+    @property
+    def seconds(self) -> float:
+        return self.ended - self.started
 
     @property
     def is_finite(self) -> bool:
@@ -40,8 +45,7 @@ class Step:
 
 @dataclass
 class Result:
-    is_decode: bool
-    seconds: float
+    step: Step
     committed: list[Accepted]
     logprobs: dict[int, list[RawLogprobs]]  # by entry
 
@@ -70,11 +74,11 @@ class Pipeline:
         self._step: Step | None = None
         self._result: Result | None = None
         self._outbox = Outbox(deliver, tuning.delivery_seconds)
-        self._batch_is_steady = False
         self._stage_seconds = {
             stage: metrics.stage.labels(stage) for stage in ("encode", "prefill", "decode")
         }
-        self._decode_tokens = metrics.decode_tokens.labels("replay" if runner.replays else "eager")
+        self._replayed_tokens = metrics.decode_tokens.labels("replay")
+        self._eager_tokens = metrics.decode_tokens.labels("eager")
         # The metrics outlive the pipeline, so they must not hold the scheduler, and through it the model.
         blocks = scheduler.blocks
         metrics.waiting.set_function(scheduler.waiting.__len__)
@@ -101,8 +105,8 @@ class Pipeline:
         next_step = self._anticipate(selection) if selection else None
         # With overlap, the device is idle from the end of this wait to the launch: keep that stretch short.
         step = self._wait()
-        if step and selection and next_step and step.is_finite and (plan := next_step.complete(step.chosen)):
-            self._launch(selection, plan)
+        if step and next_step and step.is_finite and (plan := next_step.complete(step.chosen)):
+            self._launch(next_step.selection, plan)
             next_step.launched()
             self._commit(step)
         else:
@@ -144,19 +148,24 @@ class Pipeline:
 
     def _anticipate(self, selection: Selection) -> NextStep | None:
         running = self._step
-        # While replies end at nearly every step, the batch changes and a plan made ahead would be wasted.
-        if not (running and self._batch_is_steady and selection.continues(running.selection)):
+        # How far a draft gets is not known until its step ends. A sequence starts decoding only in a prefill
+        # pass, so between two decode steps the batch can only shrink.
+        if not (running and running.plan.is_decode and running.plan.width == 1 and selection.is_decode):
             return None
-        self._runner.anticipate(running.plan)
+        next_step = NextStep(running.selection, running.plan)
+        if not next_step.plan.rows:
+            return None
+        self._runner.anticipate(next_step.plan)
         if not self._runner.sampler.scoring_rows.isdisjoint(running.plan.rows):
             return None  # the next launch would overwrite log-probabilities that have not been read
-        return self._scheduler.next_step(running.plan, selection)
+        return next_step if self._scheduler.allows(next_step) else None
 
     def _launch(self, selection: Selection, plan: Plan) -> None:
         started = time.perf_counter()
         self._metrics.busy.set(True)
         with self._timeline.launching(DECODE, "decode" if plan.is_decode else "prefill", len(plan.rows)):
-            self._step = Step(selection, plan, started, self._runner.launch(plan))
+            done = self._runner.launch(plan)
+        self._step = Step(selection, plan, started, done, is_replayed=self._runner.replayed is not None)
 
     def _wait(self) -> Step | None:
         step = self._step
@@ -176,12 +185,9 @@ class Pipeline:
             return
         plan = step.plan
         sampler = self._runner.sampler
-        seconds = step.ended - step.started
         if not step.is_finite:
             self._fail_not_finite(step)
-        num_running = len(self._scheduler.running)
-        committed = self._scheduler.commit(step.selection, plan, step.chosen, seconds)
-        self._batch_is_steady = len(self._scheduler.running) == num_running
+        committed = self._scheduler.commit(step.selection, plan, step.chosen, step.seconds)
         logprobs = {}
         if not sampler.scoring_rows.isdisjoint(plan.rows):
             for entry, sequence, tokens in committed:
@@ -189,7 +195,7 @@ class Pipeline:
                     logprobs[entry] = sampler.read_logprobs(
                         entry * plan.width, len(tokens), options.top_logprobs
                     )
-        self._result = Result(plan.is_decode, seconds, committed, logprobs)
+        self._result = Result(step, committed, logprobs)
 
     def _fail_not_finite(self, step: Step) -> None:
         for sequence, blocks, tokens in zip(
@@ -219,6 +225,12 @@ class Pipeline:
             self._stage_seconds["encode"].observe(seconds)
         elif selection is None:
             encoder.wait()
+        elif encoder.is_backlogged and selection.is_decode and self._scheduler.may_encode():
+            # Two busy streams halve the card between them, so decode would take more than its share, in small
+            # batches, while the images that could fill them wait.
+            started = time.perf_counter()
+            encoder.wait()
+            self._scheduler.encoded(time.perf_counter() - started)
         self._note_device_state()
 
     def _note_device_state(self) -> None:
@@ -233,13 +245,15 @@ class Pipeline:
         result = self._result
         self._result = None
         if result:
+            is_decode = result.step.plan.is_decode
             for entry, sequence, tokens in result.committed:
-                self._outbox.add(sequence, tokens, result.logprobs.get(entry), is_first=not result.is_decode)
+                self._outbox.add(sequence, tokens, result.logprobs.get(entry), is_first=not is_decode)
                 if sequence.finish_reason:
                     del self._requests[sequence.id]
-            if result.is_decode:
-                self._decode_tokens.inc(sum([len(accepted.tokens) for accepted in result.committed]))
-            self._stage_seconds["decode" if result.is_decode else "prefill"].observe(result.seconds)
+            if is_decode:
+                counter = self._replayed_tokens if result.step.is_replayed else self._eager_tokens
+                counter.inc(sum([len(accepted.tokens) for accepted in result.committed]))
+            self._stage_seconds["decode" if is_decode else "prefill"].observe(result.step.seconds)
         self._outbox.send(more_is_coming=self._step is not None and self._step.plan.is_decode)
         if preemptions := self._scheduler.num_preemptions:
             self._metrics.preemptions.inc(preemptions)

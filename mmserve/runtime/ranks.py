@@ -161,7 +161,7 @@ def follow(leader: Connection) -> None:
                 case Launch(plan=plan, eagerly=eagerly):
                     done = runner.launch(plan, eagerly=eagerly)
                     if plan.is_decode:
-                        runner.anticipate(plan)
+                        runner.anticipate(plan.advanced(list(range(len(plan.rows)))))
                     done.synchronize()  # one step in flight, as on rank 0
                 case OpenRow(row=row, prompt=prompt):
                     sequence = Sequence(id=0, tokens=[0], max_new_tokens=1)

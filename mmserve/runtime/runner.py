@@ -1,26 +1,30 @@
-"""Turns a plan into device work: one upload, a graph replay or a prefill pass, one download."""
+"""Turns a plan into device work: one upload, a graph replay or an eager pass, one download."""
 
 from bisect import bisect_left
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
-from itertools import accumulate, chain
-from weakref import WeakValueDictionary
+from itertools import chain
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
-from mmserve.backends.base import Backend, Capture, Replay, run_eagerly
-from mmserve.backends.cache import AttentionBatch, KVCache
+from mmserve.backends.base import Backend
+from mmserve.backends.cache import AttentionBatch
+from mmserve.backends.rungs import Operation
 from mmserve.backends.step import StepCompiler
 from mmserve.models.decoder import Decoder
+from mmserve.runtime.decode_timing import DecodeTiming, time_decode_graphs
+from mmserve.runtime.forward import Forward
+from mmserve.runtime.inputs import StepInputs
 from mmserve.runtime.limits import Limits
+from mmserve.runtime.program import Part, Program
 from mmserve.runtime.protocol import EngineRequest
 from mmserve.runtime.sampler import Sampler
-from mmserve.runtime.staging import Arena, Fields, Staging
-from mmserve.scheduling.blocks import SCRATCH_BLOCK
+from mmserve.runtime.staging import Staging
 from mmserve.scheduling.plan import Plan
+from mmserve.scheduling.scheduler import PrefillGraph
 from mmserve_vision.kernels import Event
 
 # Beyond these a batch fills the device by itself, and drafting would hold up the host between steps.
@@ -28,20 +32,8 @@ MAX_DRAFTING_ROWS = 16
 MAX_DRAFT_PLACES = 64
 
 
-@dataclass
-class Program:
-    """A step of one shape. For decode the three parts are graphs; for prefill they run eagerly."""
-
-    staging: Staging
-    batch: AttentionBatch
-    forward: Replay
-    sample: Replay
-    score: Replay
-    is_compiled: bool = False  # then `forward` samples too
-
-
 class Runner:
-    cache: KVCache
+    _forward: Forward
     _compile: StepCompiler | None
 
     def __init__(self, decoder: Decoder, backend: Backend, limits: Limits) -> None:
@@ -54,20 +46,14 @@ class Runner:
         ]
         max_places = max(rows * width for rows, width in self.decode_shapes)
         self.sampler = Sampler(backend, decoder.vocab_size, limits.max_rows, max_places)
-        max_tokens = max(max_places, limits.max_prefill_tokens)
-        self._arena = Arena(self._fields(max_places, 1, max_tokens, max_tokens), backend)
-        self._programs: dict[tuple[int, int], Program] = {}
-        # By row. Weak, so that a request's embeddings go when the pipeline lets go of it.
-        self._requests: WeakValueDictionary[int, EngineRequest] = WeakValueDictionary()
-        # By row, and one more for padding.
-        self._block_tables = np.full(
-            (limits.max_rows + 1, limits.max_blocks_per_row), SCRATCH_BLOCK, np.int32
-        )
-        self._table_lengths = [0] * limits.max_rows
-        self._position_offsets = np.zeros(limits.max_rows + 1, np.int64)
+        self._inputs = StepInputs(backend, limits, self.sampler, max_places)
+        self._programs: dict[tuple[int, int], Program] = {}  # for decode, by (rows, width)
+        # By rising token budget, each with the buffer from which it reads its embeddings.
+        self._prefill_graphs: dict[int, tuple[Program, Tensor]] = {}
         # (rows, starts, width) of a decode step that is staged but for its tokens.
         self._anticipated: tuple[tuple[list[int], list[int], int], Program] | None = None
-        self._adjusts = True  # a graph records the penalties; an eager step skips them when no row has any
+        self.timings: list[DecodeTiming] = []
+        self.replayed: Operation | None = None  # whose graph the latest launch replayed
 
     def draft_widths(self, num_rows: int) -> list[int]:
         bucket = self._buckets[bisect_left(self._buckets, num_rows)]
@@ -75,92 +61,72 @@ class Runner:
         return [width for width in widths if bucket * width <= MAX_DRAFT_PLACES]
 
     def allocate_cache(self, num_blocks: int) -> None:
-        """Also captures the decode graphs, which point into the cache: the largest first, to share its memory."""
+        """Also captures the graphs, which point into the cache: the largest first, to share its memory."""
+        backend = self._backend
         self._programs = {}
+        self._prefill_graphs = {}
         self._anticipated = None
         self._compile = None
-        vars(self).pop("cache", None)  # free the old one first, since two would not fit
-        self.cache = self._backend.new_cache(self._decoder.cache_shape, num_blocks)
-        self._compile = self._backend.compile_step(self._decoder.parts, self.cache, self.sampler.buffers)
-        if self._backend.uses_graphs:
-            self._programs = {
-                shape: self._capture(*shape) for shape in sorted(self.decode_shapes, reverse=True)
-            }
-
-    def clear(self, blocks: list[int]) -> None:
-        self.cache.clear(blocks)
+        self.timings = []
+        vars(self).pop("_forward", None)  # frees the old cache first, since two would not fit
+        cache = backend.new_cache(self._decoder.cache_shape, num_blocks)
+        self._forward = Forward(self._decoder, backend, self.sampler, cache)
+        self._compile = backend.compile_step(self._decoder.parts, cache, self.sampler.buffers)
+        if backend.captures(Operation.PREFILL_GRAPH) and (budgets := self._limits.prefill_budgets):
+            inputs = backend.zeros((budgets[-1], self._decoder.width), backend.dtype)
+            graphs = {budget: self._capture_prefill(inputs[:budget]) for budget in reversed(budgets)}
+            self._prefill_graphs = dict(reversed(graphs.items()))
+        if backend.uses_graphs:
+            for num_rows, width in sorted(self.decode_shapes, reverse=True):
+                self._programs[num_rows, width] = self._capture_decode(num_rows, width, num_blocks)
 
     @property
-    def replays(self) -> bool:
-        return self._backend.uses_graphs
+    def largest_prefill_graph(self) -> PrefillGraph | None:
+        budget = max(self._prefill_graphs, default=0)
+        return PrefillGraph(budget, self._limits.prefill_rows(budget)) if budget else None
+
+    def clear(self, blocks: list[int]) -> None:
+        self._forward.cache.clear(blocks)
 
     def open_row(self, row: int, request: EngineRequest) -> None:
-        self._requests[row] = request
         self._anticipated = None
-        self._block_tables[row] = SCRATCH_BLOCK
-        self._table_lengths[row] = 0
-        self._position_offsets[row] = request.prompt.position_offset
+        self._inputs.open_row(row, request)
         self.sampler.open_row(row, request)
 
-    def anticipate(self, running: Plan) -> None:
-        """While a decode step runs, stages the likeliest next one: the same rows, one token further on."""
-        self._update_tables(running)
-        starts = [start + 1 for start in running.starts]
-        self._anticipated = (running.rows, starts, 1), self._stage_rows(running.rows, starts, 1)
+    def anticipate(self, plan: Plan) -> None:
+        """While a decode step runs, stages the likeliest next one, but for its tokens."""
+        self._inputs.update_tables(plan)
+        shape = plan.rows, plan.starts, plan.width
+        self._anticipated = shape, self._stage_rows(*shape)
 
     def launch(self, plan: Plan, *, eagerly: bool = False) -> Event:
-        """The sampler holds the results once the event has fired."""
-        self._update_tables(plan)
+        """The sampler holds the results once the event has fired. `eagerly` runs what a graph has recorded."""
+        if self._inputs.update_tables(plan):
+            self._anticipated = None
         program = self._stage_decode(plan) if plan.is_decode else self._stage_prefill(plan)
         self._anticipated = None
-        if eagerly:
-            program = self._program(program.staging, program.batch, [], run_eagerly)
         sampler = self.sampler
         lengths = program.batch.kv_lengths
+        forward = program.forward
+        if program.masked:
+            capacities = self._limits.kv_capacities
+            forward = program.masked.get(capacities[bisect_left(capacities, max(lengths))], forward)
         extra_bans = sampler.stage_tokens(program.staging, plan)
-        self._adjusts = not sampler.adjusting_rows.isdisjoint(plan.rows)
+        self._forward.adjusts = not sampler.adjusting_rows.isdisjoint(plan.rows)
         program.staging.upload()
-        program.forward(lengths)
+        if program.embed:
+            program.embed()
+        forward.launch(lengths, eagerly=eagerly)
+        self.replayed = forward.operation
         if extra_bans:
             sampler.ban_and_pick(self._backend.upload(torch.tensor(extra_bans)), program.staging)
-        has_sampled = program.is_compiled and not extra_bans
+        has_sampled = program.is_compiled and not (extra_bans or eagerly)
         if not (has_sampled or sampler.sampling_rows.isdisjoint(plan.rows)):
-            program.sample(lengths)
+            program.sample.launch(lengths, eagerly=eagerly)
         if with_logprobs := not sampler.scoring_rows.isdisjoint(plan.rows):
-            program.score(lengths)
+            program.score.launch(lengths, eagerly=eagerly)
         sampler.download(with_logprobs=with_logprobs)
         return self._backend.record_event()
-
-    def _update_tables(self, plan: Plan) -> None:
-        for row, blocks in zip(plan.rows, plan.blocks, strict=True):
-            if len(blocks) != self._table_lengths[row]:
-                self._block_tables[row, : len(blocks)] = blocks
-                self._table_lengths[row] = len(blocks)
-                self._anticipated = None
-
-    def _fields(self, num_rows: int, width: int, num_tokens: int, num_image_tokens: int = 0) -> Fields:
-        return {
-            "tokens": ((num_tokens,), torch.int64),
-            "positions": ((3, num_tokens), torch.int32),
-            "slots": ((num_tokens,), torch.int32),
-            "indices": ((num_tokens,), torch.int32),
-            "block_table": ((num_rows, self._limits.max_blocks_per_row), torch.int32),
-            "image_places": ((num_image_tokens,), torch.int64),
-            "last_places": ((num_rows,), torch.int64),
-            **Sampler.fields(num_rows, width),
-        }
-
-    def _stage_places(
-        self, staging: Staging, rows: NDArray[np.int64], lengths: int | list[int], indices: NDArray[np.int64]
-    ) -> None:
-        """Stages where each token goes in the cache. rows: [B], with `lengths` tokens each; indices: [T]."""
-        blocks, offsets = np.divmod(indices, self._limits.block_size)
-        blocks = self._block_tables[rows.repeat(lengths), blocks]
-        staging.host["slots"][:] = np.where(
-            blocks == SCRATCH_BLOCK, self._backend.padding_slot, blocks * self._limits.block_size + offsets
-        )
-        staging.host["indices"][:] = indices
-        staging.host["block_table"][:] = self._block_tables[rows]
 
     def _stage_decode(self, plan: Plan) -> Program:
         shape = plan.rows, plan.starts, (width := plan.width)
@@ -176,104 +142,109 @@ class Runner:
         """Stages all of a decode step but its tokens."""
         bucket = self._buckets[bisect_left(self._buckets, len(live_rows))]
         program = self._programs.get((bucket, width)) or self._add_eager_program(bucket, width)
-        padding = bucket - len(live_rows)
-        rows = np.array(live_rows + [self._limits.max_rows] * padding)
-        indices = np.array(starts + [0] * padding)[:, None] + np.arange(width)  # [B, W]
-        self._stage_places(program.staging, rows, width, indices.ravel())
-        program.staging.host["positions"][:] = (indices + self._position_offsets[rows, None]).ravel()
-        program.staging.host["tokens"][:] = 0
-        program.batch.kv_lengths = (indices[:, -1] + 1).tolist()
-        self.sampler.stage_rows(program.staging, rows, indices)
+        program.batch.kv_lengths = self._inputs.stage_rows(program.staging, live_rows, starts, width)
         return program
 
     def _stage_prefill(self, plan: Plan) -> Program:
-        rows = np.array(plan.rows)
+        images = self._inputs.images_of(plan)
         lengths = [len(chunk) for chunk in plan.tokens]
-        spans = [(start, start + length) for start, length in zip(plan.starts, lengths, strict=True)]
-        requests = [self._requests[row] for row in plan.rows]
-        image_places = [np.zeros(0, np.int64)]
-        embeddings = []
-        for request, (start, end), place in zip(
-            requests, spans, accumulate(lengths, initial=0), strict=False
-        ):
-            first, last = request.prompt.image_indices.searchsorted([start, end]).tolist()
-            if request.embeddings is not None and first < last:
-                image_places.append(request.prompt.image_indices[first:last] - start + place)
-                is_whole = last - first == len(request.prompt.image_indices)
-                embeddings.append(request.embeddings if is_whole else request.embeddings[first:last])
-        staging = Staging(self._arena, self._fields(len(rows), 1, sum(lengths), sum(map(len, image_places))))
-        self._stage_places(staging, rows, lengths, np.concatenate([np.arange(*span) for span in spans]))
-        staging.host["tokens"][:] = list(chain.from_iterable(plan.tokens))
-        staging.host["positions"][:] = np.hstack(
-            [request.prompt.positions_between(*span) for request, span in zip(requests, spans, strict=True)]
+        if graph := self._find_prefill_graph(plan):
+            program, inputs = graph
+            staging = program.staging
+            program = replace(program, embed=lambda: inputs.copy_(self._forward.embed(staging, images)))
+        else:
+            staging = self._inputs.prefill_staging(len(lengths), sum(lengths), len(images.places))
+            ends = [start + length for start, length in zip(plan.starts, lengths, strict=True)]
+            batch = attention_batch(staging, lengths, ends, is_decode=False)
+            program = self._program(staging, batch, partial(self._forward.prefill, staging, batch, images))
+        self._inputs.stage_prompts(staging, plan, images.places)
+        return program
+
+    def _find_prefill_graph(self, plan: Plan) -> tuple[Program, Tensor] | None:
+        """The smallest that holds the plan. None of them reads the cache, so none takes a prompt's later chunk."""
+        num_tokens = sum(map(len, plan.tokens))
+        for budget, graph in self._prefill_graphs.items():
+            if num_tokens <= budget and len(plan.rows) <= self._limits.prefill_rows(budget):
+                return None if any(plan.starts) else graph
+        return None
+
+    def _program(self, staging: Staging, batch: AttentionBatch, forward: Callable[[], None]) -> Program:
+        return Program(
+            staging=staging,
+            batch=batch,
+            forward=Part(forward),
+            sample=Part(partial(self.sampler.sample, staging)),
+            score=Part(partial(self.sampler.score, staging)),
         )
-        staging.host["image_places"][:] = np.concatenate(image_places)
-        staging.host["last_places"][:] = np.cumsum(lengths) - 1
-        batch = self._batch(staging, lengths, [end for _, end in spans], is_decode=False)
-        self.sampler.stage_rows(staging, rows, np.array(batch.kv_lengths)[:, None] - 1)
-        return self._program(staging, batch, embeddings, run_eagerly)
+
+    def _decode_program(self, num_rows: int, width: int) -> Program:
+        staging = self._inputs.decode_staging(num_rows, width)
+        # A graph is captured at the greatest length.
+        lengths = [self._limits.kv_capacities[-1]] * num_rows
+        batch = attention_batch(staging, [width] * num_rows, lengths, is_decode=True)
+        return self._program(staging, batch, partial(self._forward.decode, staging, batch))
 
     def _add_eager_program(self, num_rows: int, width: int) -> Program:
         """Without graphs, a shape is set up when it is first used, so start-up does not grow with the rows."""
-        staging = Staging(self._arena, self._fields(num_rows, width, num_rows * width))
-        batch = self._batch(staging, [width] * num_rows, [], is_decode=True)
-        program = self._programs[num_rows, width] = self._program(staging, batch, [], run_eagerly)
+        program = self._decode_program(num_rows, width)
+        self._programs[num_rows, width] = program
         if self._compile:
-            step = self._compile(staging.device)
-            program.forward = lambda kv_lengths: step(adjust=self._adjusts)
+            step = self._compile(program.staging.device)
+            program.forward = Part(program.forward.run, lambda kv_lengths: step(adjust=self._forward.adjusts))
             program.is_compiled = True
         return program
 
-    def _capture(self, num_rows: int, width: int) -> Program:
-        staging = Staging(self._arena, self._fields(num_rows, width, num_rows * width))
-        # Capturing runs the step, so it is staged as all padding, at the greatest length.
-        rows = np.full(num_rows, self._limits.max_rows)
-        indices = np.tile(np.arange(width), (num_rows, 1))
-        self._arena.pending.zero_()
-        self._stage_places(staging, rows, width, indices.ravel())
-        self.sampler.stage_rows(staging, rows, indices)
-        staging.upload()
+    def _capture_decode(self, num_rows: int, width: int, num_blocks: int) -> Program:
+        backend = self._backend
+        program = self._decode_program(num_rows, width)
+        self._inputs.stage_rows(program.staging, [], [], width)
+        self._upload_padding(program)
+        program.sample = program.sample.captured(backend)
+        program.score = program.score.captured(backend)
+        if backend.captures(Operation.DECODE_ATTENTION):
+            program.forward = program.forward.captured(backend, Operation.DECODE_ATTENTION)
+        for capacity in reversed(self._limits.kv_capacities):
+            # Ascend's attention requires the cache to have as many blocks as the rows read together.
+            fits = num_rows * capacity <= num_blocks * self._limits.block_size
+            if fits and backend.captures(Operation.MASKED_DECODE):
+                masked = partial(
+                    self._forward.decode, program.staging, replace(program.batch, capacity=capacity)
+                )
+                program.masked[capacity] = Part(masked).captured(backend, Operation.MASKED_DECODE)
+        if program.forward.replay:
+            for capacity in list(program.masked):
+                timing = time_decode_graphs(backend, program, capacity)
+                self.timings.append(timing)
+                if not timing.masked_wins:
+                    del program.masked[capacity]
+        return program
+
+    def _capture_prefill(self, inputs: Tensor) -> tuple[Program, Tensor]:
+        """inputs: [budget, width]. Few prompts sample or score, so those parts stay eager."""
+        budget = len(inputs)
+        staging = self._inputs.prefill_staging(self._limits.prefill_rows(budget), budget, budget)
+        batch = attention_batch(staging, [], [], is_decode=False)
+        program = self._program(staging, batch, partial(self._forward.packed_prefill, staging, batch, inputs))
+        self._inputs.stage_prompts(staging, Plan(is_decode=False), np.zeros(0, np.int64))
+        self._upload_padding(program)
+        program.forward = program.forward.captured(self._backend, Operation.PREFILL_GRAPH)
+        return program, inputs
+
+    def _upload_padding(self, program: Program) -> None:
+        """Capturing runs the step, so it is first given inputs that are all padding."""
+        program.staging.upload()
         self._backend.record_event().synchronize()
-        longest = self._limits.max_blocks_per_row * self._limits.block_size
-        self._adjusts = True
-        batch = self._batch(staging, [width] * num_rows, [longest] * num_rows, is_decode=True)
-        return self._program(staging, batch, [], self._backend.capture)
 
-    @staticmethod
-    def _batch(
-        staging: Staging, query_lengths: list[int], kv_lengths: list[int], *, is_decode: bool
-    ) -> AttentionBatch:
-        inputs = staging.device
-        return AttentionBatch(
-            slots=inputs["slots"],
-            indices=inputs["indices"],
-            block_table=inputs["block_table"],
-            query_lengths=query_lengths,
-            kv_lengths=kv_lengths,
-            is_decode=is_decode,
-        )
 
-    def _program(
-        self,
-        staging: Staging,
-        batch: AttentionBatch,
-        embeddings: list[Tensor],
-        capture: Capture,
-    ) -> Program:
-        return Program(
-            staging,
-            batch,
-            forward=capture(partial(self._forward, staging, batch, embeddings), attends=True),
-            sample=capture(partial(self.sampler.sample, staging), attends=False),
-            score=capture(partial(self.sampler.score, staging), attends=False),
-        )
-
-    def _forward(self, staging: Staging, batch: AttentionBatch, embeddings: list[Tensor]) -> None:
-        inputs = staging.device
-        x = self._decoder.embed(inputs["tokens"])  # [T, width]
-        if embeddings:
-            x.index_copy_(0, inputs["image_places"], torch.cat(embeddings))
-        x = self._decoder(x, inputs["positions"], batch, self.cache)
-        if not batch.is_decode:
-            x = x.index_select(0, inputs["last_places"])
-        self.sampler.choose(self._decoder.head(x), staging, adjust=self._adjusts)
+def attention_batch(
+    staging: Staging, query_lengths: list[int], kv_lengths: list[int], *, is_decode: bool
+) -> AttentionBatch:
+    inputs = staging.device
+    return AttentionBatch(
+        slots=inputs["slots"],
+        indices=inputs["indices"],
+        block_table=inputs["block_table"],
+        query_lengths=query_lengths,
+        kv_lengths=kv_lengths,
+        is_decode=is_decode,
+    )

@@ -7,19 +7,21 @@ from functools import partial
 
 from mmserve.backends.base import Backend
 from mmserve.backends.probes import ModelShapes
+from mmserve.backends.rungs import Operation
 from mmserve.backends.selfcheck import Finding, self_check
 from mmserve.config import EngineConfig
-from mmserve.errors import LoadError
 from mmserve.models.checkpoint import Checkpoint
 from mmserve.models.families import Model, load_model
+from mmserve.runtime.decode_timing import DecodeTiming
 from mmserve.runtime.fit import check_split
+from mmserve.runtime.graph_check import GraphCheck
 from mmserve.runtime.limits import Limits, count_blocks, settle_limits
 from mmserve.runtime.pipeline import Pipeline
 from mmserve.runtime.protocol import Progress
 from mmserve.runtime.ranks import Followers, LeadingRunner
 from mmserve.runtime.runner import Runner
 from mmserve.runtime.timeline import Timeline
-from mmserve.runtime.warmup import replay_error, warm_up_decoder, warm_up_encoder
+from mmserve.runtime.warmup import warm_up_decoder, warm_up_encoder
 from mmserve.scheduling.blocks import BlockPool
 from mmserve.scheduling.scheduler import Scheduler
 from mmserve.scheduling.time_budget import TimeBudget
@@ -31,7 +33,6 @@ logger = logging.getLogger(__name__)
 
 # Reserved on each stream beyond warm-up's peak, because real batches mix shapes that warm-up ran apart.
 SPARE_BYTES = 256 * 2**20
-MAX_REPLAY_ERROR = 0.2  # in a log-probability
 
 
 @dataclass
@@ -44,13 +45,23 @@ class EngineInfo:
     # For `mmserve doctor`.
     facts: dict[str, str]
     findings: list[Finding]
+    timings: list[DecodeTiming]
 
 
 def shapes_of(model: Model) -> ModelShapes:
     decoder = model.decoder
-    vit = model.tower.vit_shape if model.tower else None
+    vit = model.tower.vit.shape if model.tower else None
     vision_heads = (vit.num_heads, vit.width // vit.num_heads) if vit else None
     return ModelShapes(decoder.cache_shape, decoder.width, decoder.mlp_width, vision_heads)
+
+
+def choose_decode_graphs(config: EngineConfig, backend: Backend) -> None:
+    """Where a device has both kinds, the user may rule one out. Otherwise the runner times them."""
+    if Operation.MASKED_DECODE in backend.ladders:
+        if config.decode_graphs == "masked":
+            backend.stop_capturing(Operation.DECODE_ATTENTION)
+        elif config.decode_graphs == "updated":
+            backend.stop_capturing(Operation.MASKED_DECODE)
 
 
 def build_pipeline(
@@ -69,6 +80,7 @@ def build_pipeline(
         followers.start(checkpoint, config, backend)
     model = load_model(checkpoint, backend, config.load_format)
     limits = settle_limits(config, model.decoder, backend)
+    choose_decode_graphs(config, backend)
     findings = self_check(backend, shapes_of(model)) if config.self_check else []
     if is_parallel:
         followers.join(backend, limits)
@@ -88,30 +100,13 @@ def build_pipeline(
     # A card must see its largest batch, to reserve memory for it. A CPU gains nothing from a large one.
     warm_up_rows = limits.max_rows if tuning.is_asynchronous else min(limits.max_rows, 2)
 
-    def give_up_graphs(problem: str) -> None:
-        finding = Finding("decode step", "graph", passed=False, detail=problem)
-        logger.warning("%s; stepping down to eager", finding)
-        findings.append(finding)
-        backend.stop_using_graphs()
+    graphs = GraphCheck(backend, findings, compares=config.self_check)
+    if model.tower:
+        graphs.capture_vit(model.tower.vit)
 
     def warm_up(num_blocks: int) -> None:
-        try:
-            runner.allocate_cache(num_blocks)
-        except RuntimeError as error:
-            if not backend.uses_graphs:
-                raise
-            if is_parallel:  # the ranks may no longer be in step
-                raise LoadError(f"the decode step cannot be captured ({error}); turn graphs off") from error
-            give_up_graphs(f"cannot be captured ({error})")
-            runner.allocate_cache(num_blocks)
-        if config.self_check and backend.uses_graphs and num_blocks > 1:
-            if (difference := replay_error(runner, limits)) <= MAX_REPLAY_ERROR:
-                detail = f"agrees with eager (error {difference:.2g})"
-                findings.append(Finding("decode step", "graph", passed=True, detail=detail))
-            else:  # NaN too: it proves nothing
-                give_up_graphs(f"disagrees with eager (error {difference:.2g})")
-                runner.allocate_cache(num_blocks)
-        # This must follow the last capture, since each capture empties the allocator's cache.
+        graphs.allocate_cache(runner, limits, num_blocks)
+        # This must follow the last capture, since a capture may empty the allocator's cache.
         backend.reserve(SPARE_BYTES, partial(warm_up_decoder, runner, limits, warm_up_rows))
         if encoder and model.tower:
             with backend.side_stream():
@@ -140,6 +135,7 @@ def build_pipeline(
         limits.max_rows,
         time_budget,
         WidthPolicy(runner.draft_widths),
+        runner.largest_prefill_graph,
     )
     overlap = tuning.is_asynchronous if config.overlap is None else config.overlap
     metrics.captures.set_function(lambda: backend.num_captures)
@@ -148,5 +144,10 @@ def build_pipeline(
     facts = {"back end": backend.name, "dtype": str(backend.dtype), "sizes": summary, **backend.describe()}
     pipeline = Pipeline(scheduler, runner, encoder, tuning, metrics, timeline, deliver, overlap=overlap)
     return pipeline, EngineInfo(
-        model=model, limits=limits, is_asynchronous=tuning.is_asynchronous, facts=facts, findings=findings
+        model=model,
+        limits=limits,
+        is_asynchronous=tuning.is_asynchronous,
+        facts=facts,
+        findings=findings,
+        timings=runner.timings,
     )

@@ -1,29 +1,34 @@
 """The decode step after the running one, planned while that runs, so that only its tokens are missing."""
 
-from mmserve.scheduling.plan import Plan
-from mmserve.scheduling.sequence import Sequence
+from mmserve.scheduling.plan import Plan, Selection
 
 
 class NextStep:
-    """The same rows, each one token further on. It is launched before the running step is committed.
+    """The rows that go on, each one token further. It is launched before the running step is committed.
 
-    If a reply turns out to have ended, it runs one token too far, and the next commit ignores that token.
+    If a reply turns out to have stopped, it runs one token too far, and the next commit ignores that token.
     """
 
-    def __init__(self, running: Plan, sequences: list[Sequence]) -> None:
-        self._sequences = sequences
-        self._bans = [
-            (entry, sequence.ngram_ban) for entry, sequence in enumerate(sequences) if sequence.ngram_ban
+    def __init__(self, running: Selection, running_plan: Plan) -> None:
+        # Left out are those that have ended or been preempted, and those whose last token is being computed.
+        self._entries = [
+            entry
+            for entry, sequence in enumerate(running.sequences)
+            if sequence.is_decoding and sequence.num_generated + 1 < sequence.max_new_tokens
         ]
-        starts = [start + 1 for start in running.starts]
-        self.plan = Plan(is_decode=True, rows=running.rows, starts=starts, blocks=running.blocks)
+        sequences = [running.sequences[entry] for entry in self._entries]
+        self.selection = Selection(is_decode=True, sequences=sequences)
+        self.plan = running_plan.advanced(self._entries)
+        self._bans = [
+            (entry, sequence.ngram_ban)
+            for entry, sequence in zip(self._entries, sequences, strict=True)
+            if sequence.ngram_ban
+        ]
 
-    @staticmethod
-    def can_follow(running: Plan, sequences: list[Sequence]) -> bool:
-        """Not after a draft, whose length is unknown, nor where a limit on a reply's length applies."""
-        return running.width == 1 and all(
-            sequence.min_new_tokens <= sequence.num_generated + 1 < sequence.max_new_tokens
-            for sequence in sequences
+    @property
+    def bans_stopping(self) -> bool:
+        return any(
+            sequence.num_generated + 1 < sequence.min_new_tokens for sequence in self.selection.sequences
         )
 
     def complete(self, chosen: list[list[int]]) -> Plan | None:
@@ -31,10 +36,11 @@ class NextStep:
         for entry, ngrams in self._bans:
             if ngrams.would_ban_after(chosen[entry][0]):
                 return None
-        self.plan.tokens = chosen
-        self.plan.uncounted = [(row, token) for row, [token] in zip(self.plan.rows, chosen, strict=True)]
-        return self.plan
+        plan = self.plan
+        plan.tokens = [chosen[entry] for entry in self._entries]
+        plan.uncounted = [(row, token) for row, [token] in zip(plan.rows, plan.tokens, strict=True)]
+        return plan
 
     def launched(self) -> None:
-        for sequence in self._sequences:
+        for sequence in self.selection.sequences:
             sequence.num_counted += 1

@@ -1,9 +1,21 @@
-"""One step's work, as plain data."""
+"""One step's sequences, and its work as plain data."""
+
+from dataclasses import dataclass, field
 
 from msgspec import Struct
 
+from mmserve.scheduling.drafter import Draft
+from mmserve.scheduling.sequence import Sequence
+
 # A decode row is its last token plus a draft, padded to the step's width.
 MAX_WIDTH = 8
+
+
+@dataclass(slots=True, kw_only=True)
+class Selection:
+    is_decode: bool
+    sequences: list[Sequence]
+    drafts: list[Draft] = field(default_factory=list)  # one for each sequence, or none at all
 
 
 class Plan(Struct, kw_only=True):
@@ -19,3 +31,12 @@ class Plan(Struct, kw_only=True):
     uncounted: list[tuple[int, int]] = []
     # Tokens that may not be chosen, as (entry * width + place in the row, token).
     bans: list[tuple[int, int]] = []
+
+    def advanced(self, entries: list[int]) -> "Plan":
+        """The decode step of these entries one token further on, still without its tokens."""
+        return Plan(
+            is_decode=True,
+            rows=[self.rows[entry] for entry in entries],
+            starts=[self.starts[entry] + 1 for entry in entries],
+            blocks=[self.blocks[entry] for entry in entries],
+        )

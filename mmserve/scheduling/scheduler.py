@@ -6,33 +6,24 @@ step before it is still on the device. `plan` fills in the tokens once that step
 the device runs steps in order, so that step ends before their next owner writes to them.
 """
 
-from bisect import insort
-from dataclasses import dataclass, field
+from bisect import bisect_right, insort
+from itertools import accumulate
 from operator import attrgetter
 from typing import NamedTuple
 
 from mmserve.scheduling.blocks import BlockPool
-from mmserve.scheduling.drafter import Draft
 from mmserve.scheduling.next_step import NextStep
-from mmserve.scheduling.plan import MAX_WIDTH, Plan
+from mmserve.scheduling.plan import MAX_WIDTH, Plan, Selection
 from mmserve.scheduling.sequence import Sequence
 from mmserve.scheduling.time_budget import TimeBudget
 from mmserve.scheduling.widths import WidthPolicy
 
 # Blocks are reserved before the running step's tokens are known, so they must hold two steps of full width.
 LOOKAHEAD = 2 * MAX_WIDTH
+# An eager prefill pass wastes less of the device than replayed ones, but it takes the host as long as the
+# device needs for about this many of them.
+EAGER_PREFILL_COST = 3
 BY_RANK = attrgetter("rank")
-
-
-@dataclass(slots=True, kw_only=True)
-class Selection:
-    is_decode: bool
-    sequences: list[Sequence]
-    drafts: list[Draft] = field(default_factory=list)  # one for each sequence, or none at all
-
-    def continues(self, earlier: "Selection") -> bool:
-        """Whether both are decode steps of the same sequences."""
-        return self.is_decode and earlier.is_decode and self.sequences == earlier.sequences
 
 
 class Accepted(NamedTuple):
@@ -43,10 +34,23 @@ class Accepted(NamedTuple):
     tokens: list[int]
 
 
+class PrefillGraph(NamedTuple):
+    """The largest prefill pass that the device can replay. It takes only prompts from their start."""
+
+    num_tokens: int
+    num_rows: int
+
+
 class Scheduler:
     def __init__(
-        self, blocks: BlockPool, max_rows: int, time_budget: TimeBudget, widths: WidthPolicy
+        self,
+        blocks: BlockPool,
+        max_rows: int,
+        time_budget: TimeBudget,
+        widths: WidthPolicy,
+        prefill_graph: PrefillGraph | None = None,
     ) -> None:
+        self._prefill_graph = prefill_graph
         self._widths = widths
         self.blocks = blocks
         self.time_budget = time_budget
@@ -118,12 +122,10 @@ class Scheduler:
             return None
         return self._plan_decode(selection) if selection.is_decode else self._plan_prefill(selection)
 
-    def next_step(self, running: Plan, selection: Selection) -> NextStep | None:
-        """Replaces `plan` for a selection that equals that of the running decode step."""
-        sequences = selection.sequences
-        if NextStep.can_follow(running, sequences) and self._widths.skips_drafting(len(sequences)):
-            return NextStep(running, sequences)
-        return None
+    def allows(self, next_step: NextStep) -> bool:
+        """Whether it can replace `plan`. A step with bans or drafts needs the running one's tokens first."""
+        num_rows = len(next_step.plan.rows)
+        return not next_step.bans_stopping and self._widths.skips_drafting(num_rows)
 
     def commit(
         self, selection: Selection, plan: Plan, chosen: list[list[int]], seconds: float
@@ -173,7 +175,7 @@ class Scheduler:
         plan = Plan(is_decode=False)
         streams_are_live = any(sequence.is_decoding for sequence in self.running)
         budget = self.time_budget.prefill_tokens if streams_are_live else self.time_budget.max_prefill_tokens
-        for sequence in selection.sequences:
+        for sequence in self._cut_to_graph(selection.sequences):
             start = sequence.num_launched
             chunk = sequence.tokens[start : start + budget]
             self._add_entry(plan, sequence, start, chunk, [])
@@ -186,6 +188,16 @@ class Scheduler:
         self._prefill_in_flight = True
         self._encoded_last = False
         return plan
+
+    def _cut_to_graph(self, sequences: list[Sequence]) -> list[Sequence]:
+        """The first prompts that fit in a graph; or all, if none does or they are worth an eager pass."""
+        graph = self._prefill_graph
+        if graph is None or any(sequence.num_launched for sequence in sequences):
+            return sequences
+        ends = list(accumulate(len(sequence.tokens) for sequence in sequences))
+        if ends[-1] >= EAGER_PREFILL_COST * graph.num_tokens:
+            return sequences
+        return sequences[: min(bisect_right(ends, graph.num_tokens), graph.num_rows)] or sequences
 
     @staticmethod
     def _add_entry(plan: Plan, sequence: Sequence, start: int, tokens: list[int], draft: list[int]) -> int:

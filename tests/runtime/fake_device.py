@@ -71,7 +71,7 @@ class Guesser:
 class FakeRunner:
     """It is its own sampler. Like a card, it runs work in the order of launch."""
 
-    replays = False
+    replayed = None
     scoring_rows = frozenset()
 
     def __init__(self, clock):
@@ -84,8 +84,8 @@ class FakeRunner:
     def open_row(self, row, request):
         self._counts[row] = Counter(request.sequence.tokens[request.sequence.num_prompt :])
 
-    def anticipate(self, running):
-        assert running.is_decode
+    def anticipate(self, plan):
+        assert plan.is_decode
 
     def launch(self, plan):
         self.plans.append(plan)
@@ -124,12 +124,25 @@ class Clock:
 
 class Rig:
     def __init__(
-        self, clock, *, spare_blocks=100, rows=4, chunk=16, overlap=False, decode_share=0.1, drafting_rows=0
+        self,
+        clock,
+        *,
+        spare_blocks=100,
+        rows=4,
+        chunk=16,
+        overlap=False,
+        decode_share=0.1,
+        drafting_rows=0,
+        prefill_graph=None,
     ):
         self.pool = BlockPool((MAX_TOKENS + LOOKAHEAD) // BLOCK + 1 + spare_blocks, BLOCK)
         budget = TimeBudget(decode_share, prefill_seconds=1.0, max_prefill_tokens=chunk)
         self.scheduler = Scheduler(
-            self.pool, rows, budget, WidthPolicy(lambda rows: [4, 8] if rows <= drafting_rows else [])
+            self.pool,
+            rows,
+            budget,
+            WidthPolicy(lambda rows: [4, 8] if rows <= drafting_rows else []),
+            prefill_graph,
         )
         self.runner = FakeRunner(clock)
         self.specs = []

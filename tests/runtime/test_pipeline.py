@@ -4,6 +4,7 @@ import random
 
 import pytest
 
+from mmserve.scheduling.scheduler import PrefillGraph, Scheduler
 from tests.runtime.fake_device import MAX_TOKENS, Clock, Rig, Spec
 
 
@@ -38,6 +39,7 @@ def run_state_machine(clock, rng):
         overlap=rng.random() < 0.75,
         decode_share=rng.choice([0.1, 0.99]),
         drafting_rows=rng.choice([0, 0, 1, 5]),
+        prefill_graph=rng.choice([None, PrefillGraph(num_tokens=12, num_rows=2)]),
     )
     arrival_rate = rng.choice([0.05, 0.3])
     most_live = rng.choice([2, 2, 5])
@@ -100,3 +102,33 @@ def test_decode_keeps_its_share_while_prompts_come_in(clock):
     for _ in range(41):
         rig.turn()
     assert sum(plan.is_decode for plan in rig.runner.plans[-40:]) == 30
+
+
+def test_a_step_is_planned_ahead_while_replies_end(clock, monkeypatch):
+    rig = Rig(clock, overlap=True)
+    for length in (3, 4, 5, 9):
+        rig.add(Spec((length,), max_tokens=length))
+    planned = []
+    plan = Scheduler.plan
+    monkeypatch.setattr(Scheduler, "plan", lambda *arguments: planned.append(plan(*arguments)) or planned[-1])
+    rig.drain()
+    assert [len(plan.rows) for plan in rig.runner.plans] == [4, 4, 4, 3, 2, 1, 1, 1, 1]
+    # Only the prefill pass and the step after it wait for the running step's commit.
+    assert [plan for plan in planned if plan] == rig.runner.plans[:2]
+
+
+@pytest.mark.parametrize(
+    ("lengths", "first_pass"),
+    [
+        ([4, 5, 4], [4, 5]),  # the tokens of a graph
+        ([1, 1, 1, 1], [1, 1, 1]),  # its rows
+        ([11, 4], [11, 4]),  # the first fits in none
+        ([9, 9, 9, 9], [9, 9, 9, 9]),  # enough for an eager pass
+    ],
+)
+def test_prefill_is_cut_to_a_graph_unless_it_is_large(clock, lengths, first_pass):
+    rig = Rig(clock, chunk=40, prefill_graph=PrefillGraph(num_tokens=10, num_rows=3))
+    for length in lengths:
+        rig.add(Spec((1,) * length, max_tokens=2))
+    rig.drain()
+    assert list(map(len, rig.runner.plans[0].tokens)) == first_pass

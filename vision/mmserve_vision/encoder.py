@@ -82,6 +82,11 @@ class Encoder:
     def can_launch(self) -> bool:
         return bool(self._requests) and self.slices_in_flight() < MAX_SLICES_IN_FLIGHT
 
+    @property
+    def is_backlogged(self) -> bool:
+        """Whether images wait for the device, and not for the host to launch them."""
+        return bool(self._requests) and not self.can_launch()
+
     def is_gathering(self, patience: float, enough_requests: int) -> bool:
         """Whether to wait for a fuller batch. No request waits for more than `patience` seconds."""
         if self._batch or len(self._requests) >= enough_requests:

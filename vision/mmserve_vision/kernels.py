@@ -9,6 +9,8 @@ import torch
 from torch import Tensor
 
 Layer = Callable[[Tensor], Tensor]
+# (q [T, heads, D], k and v [T, kv_heads, D]) -> [T, heads, D]
+Attention = Callable[[Tensor, Tensor, Tensor], Tensor]
 Activation = Literal["gelu", "gelu_tanh", "quick_gelu"]
 
 
@@ -48,6 +50,18 @@ class Kernels(Protocol):
     def segment_attention(
         self, q: Tensor, k: Tensor, v: Tensor, lengths: list[int], scale: float
     ) -> Tensor: ...
+    def masked_attention(self, q: Tensor, k: Tensor, v: Tensor, hidden: Tensor, scale: float) -> Tensor: ...
     def side_stream(self) -> AbstractContextManager[object]: ...
     def record_event(self) -> Event: ...
     def adopt(self, tensors: list[Tensor], event: Event) -> None: ...
+
+
+def packed_attention(kernels: Kernels, hidden: Tensor) -> Attention:
+    """Attention for several requests under one mask. hidden: [T, T], True where a query must not see a key."""
+
+    def attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        # A hidden key is still multiplied, by 0, so one request's NaN would reach all the others.
+        k, v = (x.nan_to_num(nan=0.0, posinf=0.0, neginf=0.0) for x in (k, v))
+        return kernels.masked_attention(q, k, v, hidden, q.shape[-1] ** -0.5)
+
+    return attend

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from PIL.Image import Image
 from torch import Tensor
 
-from mmserve_vision.vit import Resumable, VitShape
+from mmserve_vision.vit import Resumable, Vit
 
 S = TypeVar("S", bound=msgspec.Struct)
 
@@ -38,7 +38,7 @@ class PreparedImage:
 
 class Tower(ABC):
     placeholder: str  # what the chat template writes for an image, and the token under each embedding
-    vit_shape: VitShape
+    vit: Vit
     max_tiles = 128
 
     def check_tiles(self, count: int) -> None:

@@ -1,14 +1,14 @@
 """The vision transformer that all towers share, and the small layers before and after it."""
 
-from collections.abc import Collection, Generator, Mapping
+from collections.abc import Generator, Mapping
 from dataclasses import dataclass
-from typing import Any, Self, TypeVar
+from typing import Any, Protocol, Self, TypeVar
 
 import torch
 from torch import Tensor
 
 from mmserve_vision.checkpoint import WeightSource, require
-from mmserve_vision.kernels import Activation, Kernels, Layer, Norm
+from mmserve_vision.kernels import Activation, Attention, Kernels, Layer, Norm
 
 T = TypeVar("T")
 # Work that yields wherever it may be paused, and returns its result.
@@ -32,6 +32,7 @@ class VitShape:
     has_qkv_bias: bool = True
     has_rms_norms: bool = False
     rope_theta: float | None = None  # of a RoPE over rows and columns
+    window_layers: frozenset[int] = frozenset()  # which attend within windows, not whole tiles
 
     @classmethod
     def of(cls, vision: Any, **differences: Any) -> Self:
@@ -72,12 +73,12 @@ class VitLayer:
     down: Layer
 
 
-@dataclass(frozen=True)
-class Windows:
-    """Window attention: every layer but `global_layers` attends only within each of `lengths`."""
+class Graphs(Protocol):
+    max_patches: int
 
-    lengths: list[int]
-    global_layers: Collection[int]
+    def replay(
+        self, x: Tensor, lengths: list[int], coordinates: Tensor | None, windows: list[int] | None
+    ) -> Tensor: ...
 
 
 class Vit:
@@ -85,7 +86,8 @@ class Vit:
         """`weights` holds `0.*`, `1.*` and so on."""
         require("vision activation", shape.activation, *(["silu"] if len(names.up) > 1 else ACTIVATIONS))
         self._kernels = kernels
-        self._shape = shape
+        self.shape = shape
+        self.graphs: Graphs | None = None  # for small batches, on a device that captures
         self._head_dim = shape.width // shape.num_heads
         self._layers = [
             self._load_layer(weights.under(f"{index}."), names) for index in range(shape.num_layers)
@@ -95,15 +97,31 @@ class Vit:
             self._frequencies = kernels.upload(1 / shape.rope_theta ** (torch.arange(0, half, 2) / half))
 
     def run(
-        self, x: Tensor, lengths: list[int], coordinates: Tensor | None = None, windows: Windows | None = None
+        self,
+        x: Tensor,
+        lengths: list[int],
+        coordinates: Tensor | None = None,
+        windows: list[int] | None = None,
     ) -> Resumable[Tensor]:
-        """Attention stays within each of `lengths`. Pauses after each half-layer.
+        """Attention stays within each of `lengths`, or of `windows` in the shape's window layers.
 
         x: [patches, width], packed. coordinates: [patches, 2] float32 rows and columns, for RoPE.
+        The next run may overwrite the result.
         """
+        if self.graphs and len(x) <= self.graphs.max_patches:
+            return self.graphs.replay(x, lengths, coordinates, windows)
+
+        def within(runs: list[int]) -> Attention:
+            return lambda q, k, v: self._kernels.segment_attention(q, k, v, runs, self._head_dim**-0.5)
+
+        return (yield from self.run_layers(x, coordinates, within(lengths), within(windows or lengths)))
+
+    def run_layers(
+        self, x: Tensor, coordinates: Tensor | None, in_tiles: Attention, in_windows: Attention
+    ) -> Resumable[Tensor]:
+        """Pauses after each half-layer."""
         kernels = self._kernels
-        heads = self._shape.num_heads
-        scale = self._head_dim**-0.5
+        heads = self.shape.num_heads
         rotate = None
         residual = None
         qkv_size = (len(x), 3 * heads, -1)
@@ -113,8 +131,8 @@ class Vit:
             x, residual = layer.attention_norm(x, residual)
             qk, v = layer.qkv(x).view(qkv_size).split_with_sizes([2 * heads, heads], 1)
             q, k = (rotate(qk) if rotate else qk).chunk(2, dim=1)
-            runs = windows.lengths if windows and index not in windows.global_layers else lengths
-            x = layer.out(kernels.segment_attention(q, k, v, runs, scale).flatten(1))
+            attend = in_windows if index in self.shape.window_layers else in_tiles
+            x = layer.out(attend(q, k, v).flatten(1))
             yield
             x, residual = layer.mlp_norm(x, residual)
             x = layer.down(layer.up(x))
@@ -123,8 +141,8 @@ class Vit:
 
     def _load_layer(self, weights: WeightSource, names: LayerNames) -> VitLayer:
         kernels = self._kernels
-        shape = self._shape
-        width = self._shape.width
+        shape = self.shape
+        width = self.shape.width
 
         def stack(parts: tuple[str, ...], outputs: int, *, bias: bool = True) -> list[Any]:
             linears = [weights.take_linear(part, outputs // len(parts), width, bias=bias) for part in parts]

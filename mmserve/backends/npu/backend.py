@@ -2,11 +2,11 @@
 
 import importlib
 import logging
-import os
-from collections.abc import Callable, Mapping
-from contextlib import suppress
-from enum import StrEnum
-from functools import cached_property, partial
+import time
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, nullcontext
+from dataclasses import replace
+from functools import cached_property
 from itertools import accumulate
 from typing import Any, ClassVar
 
@@ -16,46 +16,42 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from mmserve.backends.accelerator import Accelerator
-from mmserve.backends.base import Replay, SummingLayer
-from mmserve.backends.cache import AttentionBatch, CacheShape, KVCache, Read, Write
+from mmserve.backends.base import Replay
+from mmserve.backends.cache import CacheShape, KVCache
 from mmserve.backends.group import Group
+from mmserve.backends.npu.cache import Layout, NpuCache
+from mmserve.backends.npu.installation import (
+    check_installation,
+    describe_installation,
+    offers,
+    settings_allow_capture,
+)
 from mmserve.backends.rungs import Operation, Rung
+from mmserve.backends.step import SummingLayer
 from mmserve.errors import LoadError
-from mmserve.host.preflight import ASCEND_DEFAULTS, import_torch_npu
+from mmserve.host.preflight import import_torch_npu
 from mmserve_vision.kernels import Activation, Layer, Norm
 
 logger = logging.getLogger(__name__)
 
 MASK_SIZE = 2048  # the causal mask is this size whatever the lengths
-ALIGN_TO_LAST_KEY = 3  # the `sparse_mode` for a causal mask over a sequence that has a history
 MAX_VISION_SEGMENTS = 1000  # in one call
 FUSED_GROUP_SIZES = (2, 4, 8)
+# HCCL lets go of a killed run's cards after about 10 s.
+HCCL_RETRY_SECONDS = 5
+HCCL_ATTEMPTS = 4
 
-REPORTED_SETTINGS = (
-    *ASCEND_DEFAULTS,
-    "PYTORCH_ALLOC_CONF",
-    "ASCEND_LAUNCH_BLOCKING",
-    "PER_STREAM_QUEUE",
-    "ASCEND_RT_VISIBLE_DEVICES",
-    "ASCEND_HOME_PATH",
-)
-# Settings under which no graph can be captured, as (variable, part of its value).
-CAPTURE_BREAKERS = (
-    ("TASK_QUEUE_ENABLE", "2"),
-    ("ASCEND_LAUNCH_BLOCKING", "1"),
-    ("PYTORCH_NPU_ALLOC_CONF", "pin_memory_expandable_segments:True"),
-    ("PYTORCH_ALLOC_CONF", "pin_memory_expandable_segments:True"),
-)
-
-
-class Layout(StrEnum):
-    TND = "TND"  # [tokens, heads, head_dim], with the sequences packed
-    BSH = "BSH"  # [sequences, tokens, heads * head_dim]
-
-
-LAYOUTS: dict[str, Layout] = {
-    **dict.fromkeys((Rung.TND, Rung.TND_GRAPH, Rung.TND_EAGER), Layout.TND),
-    **dict.fromkeys((Rung.BSH, Rung.BSH_GRAPH, Rung.BSH_EAGER), Layout.BSH),
+# For each fused rung, the operators that it calls, with those of their arguments that some releases lack.
+FUSED_OPERATORS: dict[Operation, dict[str, set[str]]] = {
+    Operation.RMS_NORM: {"npu_rms_norm": set(), "npu_add_rms_norm": set()},
+    Operation.LAYER_NORM: {"npu_add_layer_norm": set()},
+    Operation.SWIGLU: {"npu_swiglu": set()},
+    Operation.GELU: {"npu_gelu": set(), "npu_fast_gelu": set()},
+    Operation.ROTARY: {"npu_rotary_mul": set()},
+    # Releases without the argument always write a tiled cache, so there the operator is of no use to us.
+    Operation.KV_WRITE: {"npu_scatter_pa_kv_cache": {"cache_mode"}},
+    Operation.VISION_ATTENTION: {"npu_fusion_attention": set()},
+    Operation.MATMUL_ALL_REDUCE: {"npu_mm_all_reduce_base": set()},
 }
 
 
@@ -67,111 +63,30 @@ def npu_is_present() -> bool:
     return is_present
 
 
-class NpuCache(KVCache):
-    def __init__(self, shape: CacheShape, num_blocks: int, backend: "NpuBackend") -> None:
-        self.shape = shape
-        self.block_size = backend.tuning.block_size
-        self._backend = backend
-        size = (num_blocks, self.block_size, shape.num_kv_heads, shape.head_dim)
-        # A tensor for each layer, so that no kernel sees an offset into tens of gigabytes.
-        self.keys, self.values = (
-            [torch.zeros(size, device=backend.device, dtype=backend.dtype) for _ in range(shape.num_layers)]
-            for _ in range(2)
-        )
-        self._pages = [(k.flatten(2), v.flatten(2)) for k, v in zip(self.keys, self.values, strict=True)]
-        self._causal_mask = backend.causal_mask
-
-    def clear(self, blocks: list[int]) -> None:
-        indices = self._backend.upload(torch.tensor(sorted(set(blocks))))
-        zeros = self.keys[0].new_zeros(len(indices), *self.keys[0].shape[1:])
-        for half in (*self.keys, *self.values):
-            half.index_copy_(0, indices, zeros)
-
-    def _rotation(self, angles: Tensor) -> Layer:
-        return self._backend.rotation(angles)
-
-    def writer(self, slots: Tensor) -> Write:
-        if self._backend.rungs[Operation.KV_WRITE] == Rung.PORTABLE:
-            return super().writer(slots)
-
-        def write(layer: int, k: Tensor, v: Tensor) -> None:
-            caches = self.keys[layer], self.values[layer]
-            # The default `cache_mode` expects a tiled cache, which ours is not.
-            torch.ops.npu.npu_scatter_pa_kv_cache(k, v.contiguous(), *caches, slots, cache_mode="Norm")
-
-        return write
-
-    def _reader(self, batch: AttentionBatch) -> Read:
-        rung = self._backend.rungs[
-            Operation.DECODE_ATTENTION if batch.is_decode else Operation.PREFILL_ATTENTION
-        ]
-        layout = LAYOUTS.get(rung)
-        if layout is None:
-            return super()._reader(batch)
-        lengths = batch.query_lengths
-        kv_lengths = batch.kv_lengths
-        table = batch.block_table
-        if layout is Layout.TND:
-            attention = self._attention(layout, table, list(accumulate(lengths)), kv_lengths, is_causal=True)
-            return lambda layer, q: attention(q, *self._pages[layer])[0].flatten(1)
-        # BSH takes sequences of one length: all of a decode step, or one prompt at a time.
-        count = len(lengths) if batch.is_decode else 1
-        groups = [slice(first, first + count) for first in range(0, len(lengths), count)]
-        calls = [
-            self._attention(
-                layout, table[rows], lengths[rows], kv_lengths[rows], is_causal=lengths[rows.start] > 1
-            )
-            for rows in groups
-        ]
-        sizes = [sum(lengths[rows]) for rows in groups]
-
-        def read(layer: int, q: Tensor) -> Tensor:
-            outputs = [
-                attention(part.view(count, len(part) // count, -1), *self._pages[layer])[0].flatten(0, 1)
-                for attention, part in zip(calls, q.split(sizes), strict=True)
-            ]
-            return outputs[0] if len(outputs) == 1 else torch.cat(outputs)
-
-        return read
-
-    def _attention(
-        self,
-        layout: Layout,
-        table: Tensor,
-        query_lengths: list[int],
-        kv_lengths: list[int],
-        *,
-        is_causal: bool,
-    ) -> Callable[[Tensor, Tensor, Tensor], tuple[Tensor, Tensor]]:
-        return partial(
-            torch.ops.npu.npu_fused_infer_attention_score,
-            input_layout=layout.value,
-            num_heads=self.shape.num_heads,
-            num_key_value_heads=self.shape.num_kv_heads,
-            scale=self.shape.head_dim**-0.5,
-            block_table=table,
-            block_size=self.block_size,
-            actual_seq_lengths=query_lengths,
-            actual_seq_lengths_kv=kv_lengths,
-            atten_mask=self._causal_mask if is_causal else None,
-            sparse_mode=ALIGN_TO_LAST_KEY if is_causal else 0,
-        )
-
-
 class NpuBackend(Accelerator):
     name = "npu"
     collectives = "hccl"
     visibility_variable = "ASCEND_RT_VISIBLE_DEVICES"
     padding_slot = -1  # the KV write skips a token with this slot
+    # Masked attention costs the square of the budget. Above these, the card also takes longer over a batch
+    # than the host takes to launch it eagerly.
+    tuning = replace(
+        Accelerator.tuning,
+        kv_buckets=(512, 2048, 8192),
+        prefill_budgets=(128, 256, 512, 768, 1024, 1536, 2048),
+        vision_budgets=(256, 512, 768, 1024, 1536, 2048),
+    )
     ladders: ClassVar[Mapping[str, tuple[str, ...]]] = {
         Operation.RMS_NORM: (Rung.FUSED, Rung.PORTABLE),
         Operation.LAYER_NORM: (Rung.FUSED, Rung.PORTABLE),
         Operation.SWIGLU: (Rung.FUSED, Rung.PORTABLE),
         Operation.GELU: (Rung.FUSED, Rung.PORTABLE),
         Operation.ROTARY: (Rung.FUSED, Rung.PORTABLE),
-        Operation.KV_WRITE: (Rung.FUSED, Rung.PORTABLE),
+        Operation.KV_WRITE: (Rung.FUSED, Rung.SCATTER, Rung.PORTABLE),
         Operation.VISION_ATTENTION: (Rung.FUSED, Rung.PORTABLE),
         Operation.PREFILL_ATTENTION: (Rung.TND, Rung.BSH, Rung.PORTABLE),
+        # Huawei's documentation rules out a bias in TND, but it is known to run in a graph on a 910B3.
+        Operation.MASKED_DECODE: (Rung.BSH_MASK, Rung.TND_BIAS, Rung.BSH_BIAS, Rung.OFF),
         Operation.DECODE_ATTENTION: (
             Rung.TND_GRAPH,
             Rung.BSH_GRAPH,
@@ -179,6 +94,8 @@ class NpuBackend(Accelerator):
             Rung.BSH_EAGER,
             Rung.PORTABLE_EAGER,
         ),
+        Operation.PREFILL_GRAPH: (Rung.BSH_MASK, Rung.OFF),
+        Operation.VISION_GRAPH: (Rung.BSH_MASK, Rung.OFF),
         Operation.COLLECTIVES: (Rung.GRAPH, Rung.EAGER),
         Operation.MATMUL_ALL_REDUCE: (Rung.FUSED, Rung.PORTABLE),
     }
@@ -186,14 +103,7 @@ class NpuBackend(Accelerator):
     def __init__(self, index: int, dtype: torch.dtype | None, group: Group) -> None:
         if dtype == torch.float32:
             raise LoadError("Ascend's attention does not take float32; use dtype bfloat16 or float16")
-        if not import_torch_npu():
-            raise LoadError(
-                "torch_npu is not installed; install CANN, then mmserve[npu] with the CPU build of torch, "
-                "as in docs/ascend.md"
-            )
-        self._module = importlib.import_module("torch_npu")
-        if not self._module.npu.is_available():
-            raise LoadError("torch_npu finds no card; check `npu-smi info` and ASCEND_RT_VISIBLE_DEVICES")
+        check_installation()
         super().__init__(index, dtype, group)
         self._api.set_compile_mode(jit_compile=False)
         # Internal formats route operators down an older path, which cannot be captured.
@@ -201,17 +111,45 @@ class NpuBackend(Accelerator):
         # The fused all-reduce needs the communicator's name, which torch gives only through a private method.
         if group.size not in FUSED_GROUP_SIZES or not hasattr(dist.ProcessGroup, "_get_backend"):
             self.rungs[Operation.MATMUL_ALL_REDUCE] = Rung.PORTABLE
-        for name, fault in CAPTURE_BREAKERS:
-            if fault in os.environ.get(name, "").replace(" ", ""):
-                logger.warning("%s=%s breaks graph capture, so decode will be slow; unset it", name, fault)
-                self.stop_using_graphs()
+        for operation, operators in FUSED_OPERATORS.items():
+            if self.rungs[operation] == Rung.FUSED and not offers(operators):
+                self.rungs[operation] = self.ladders[operation][1]
+        if not settings_allow_capture():
+            self.stop_using_graphs()
+        self._capture_stream = self._api.Stream()
 
     def describe(self) -> dict[str, str]:
-        cann = "unknown"
-        with suppress(AttributeError, RuntimeError):
-            cann = self._api.utils.get_cann_version() or cann
-        settings = {name: os.environ.get(name, "unset") for name in REPORTED_SETTINGS}
-        return {**super().describe(), "torch_npu": self._module.__version__, "CANN": cann, **settings}
+        return super().describe() | describe_installation()
+
+    @contextmanager
+    def joined(self, meeting_place: str) -> Iterator[None]:
+        for attempt in range(1, HCCL_ATTEMPTS + 1):
+            with super().joined(f"{meeting_place}-{attempt}"):
+                if (failure := self._open_communicator()) is None:
+                    yield
+                    return
+            if attempt < HCCL_ATTEMPTS:
+                logger.warning(
+                    "HCCL cannot open the cards; it holds them for about 10 s after a tensor-parallel run is "
+                    "killed, so trying again in %g s",
+                    HCCL_RETRY_SECONDS,
+                )
+                time.sleep(HCCL_RETRY_SECONDS)
+        raise LoadError(
+            f"HCCL still cannot open the cards ({failure}); look in `npu-smi info` for a process that holds them"
+        )
+
+    def _open_communicator(self) -> str | None:
+        """HCCL does so at the first collective. Returns its complaint, if it has one."""
+        try:
+            self.group.sum(torch.zeros(1, dtype=self.dtype, device=self.device))
+            self.record_event().synchronize()
+        except RuntimeError as error:
+            # Not only EJ0001, which names the cause: a rank whose own card is free times out instead.
+            if "HCCL" not in str(error):
+                raise
+            return " ".join(str(error).split())[:300]
+        return None
 
     # Layers are built before the self-check settles the rungs, so each looks its rung up when it is called.
 
@@ -294,18 +232,39 @@ class NpuBackend(Accelerator):
         )[0]
         return out
 
+    def masked_attention(self, q: Tensor, k: Tensor, v: Tensor, hidden: Tensor, scale: float) -> Tensor:
+        size = (1, len(q), -1)
+        out: Tensor = torch.ops.npu.npu_fused_infer_attention_score(
+            *(x.contiguous().view(size) for x in (q, k, v)),
+            input_layout=Layout.BSH.value,
+            num_heads=q.shape[1],
+            num_key_value_heads=k.shape[1],
+            scale=scale,
+            atten_mask=hidden[None, None],
+        )[0]
+        return out.view(q.shape)
+
     @cached_property
-    def causal_mask(self) -> Tensor:
+    def _causal_mask(self) -> Tensor:
         """True hides a key. Graphs refer to it weakly, so it lives as long as the back end."""
         return self.upload(torch.ones(MASK_SIZE, MASK_SIZE, dtype=torch.bool).triu(1))
 
     def _allocate_cache(self, shape: CacheShape, num_blocks: int) -> KVCache:
-        return NpuCache(shape, num_blocks, self)
+        return NpuCache(shape, num_blocks, self, self._causal_mask)
 
     def _record(self, run: Callable[[], None], attends: bool) -> Replay:
+        # Not `torch.npu.graph`: if `capture_end` raises, it never leaves the capture stream or the dispatch
+        # mode, under which every later attention call waits for an update.
         graph = self._api.NPUGraph()
-        with self._api.graph(graph, pool=self._graph_pool, auto_dispatch_capture=attends):
-            run()
+        graph.auto_dispatch_capture = attends
+        pool = self._graph_pool
+        self._api.synchronize()
+        with self._api.stream(self._capture_stream), graph.graph_dispatch_mode if attends else nullcontext():
+            graph.capture_begin(pool=pool)
+            try:
+                run()
+            finally:
+                graph.capture_end()
 
         def replay(kv_lengths: list[int]) -> None:
             # Each layer's attention waits for its update, so the early layers run while the later are patched.

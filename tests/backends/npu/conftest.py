@@ -14,6 +14,8 @@ from tests.support.checkpoints import save_idefics3
 from tests.support.oracle import Oracle
 
 STAND_IN = str(Path(__file__).parent / "stand_in")
+# In proportion to the tests' prompts and images, so that some are replayed and some are too large for that.
+SMALL_GRAPHS = {"kv_buckets": (128,), "prefill_budgets": (64, 192), "vision_budgets": (48, 128)}
 
 
 @pytest.fixture(scope="session")
@@ -30,7 +32,7 @@ def card(stand_in, monkeypatch):
     """A fresh card, which `import torch_npu` finds here and in child processes."""
     # A full batch of tiles for a card would take the CPU seconds at every warm-up.
     slices = replace(NpuBackend.tuning.slices, batch_patches=256, units=3)
-    monkeypatch.setattr(NpuBackend, "tuning", replace(NpuBackend.tuning, slices=slices))
+    monkeypatch.setattr(NpuBackend, "tuning", replace(NpuBackend.tuning, slices=slices, **SMALL_GRAPHS))
     monkeypatch.syspath_prepend(STAND_IN)
     monkeypatch.setitem(sys.modules, "torch_npu", stand_in)
     with mock.patch.dict(os.environ):
@@ -44,6 +46,8 @@ def npu_engine(card):
     async def start(model, **settings):
         """Once it is warm, anything slow on its paths is an error."""
         defaults = {"device": "npu", "dtype": "float16", "self_check": False, "max_num_seqs": 4}
+        # The time of a step on this card says nothing, so the choice of graphs is not left to it.
+        defaults["decode_graphs"] = "masked"
         async with Engine(model, **defaults | {"max_num_batched_tokens": 512} | settings) as engine:
             card.is_hot = True
             yield engine

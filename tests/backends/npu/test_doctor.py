@@ -1,3 +1,5 @@
+import re
+
 import pytest
 
 from mmserve.cli.doctor import doctor, verdict
@@ -11,17 +13,22 @@ async def test_the_report_on_an_npu(card, npu_vlm, capsys):
     assert await doctor(str(npu_vlm), EngineConfig(device="npu", **SMALL))
     report = capsys.readouterr().out
     for expected in (
-        "torch_npu: 2.10",
+        "torch_npu: 2.",
+        "driver: 25.2.0",
         "PER_STREAM_QUEUE: unset",
         "decode attention (TND graph): agrees",
+        "masked decode attention (BSH with a mask): agrees",
         "decode step (graph): agrees with eager",
-        "host, launching and updating lengths",
+        "prefill pass (graph): agrees with eager",
+        "ViT (graph): agrees with eager",
+        "host, launching",
         "first pass over new image sizes",
         "decode step while the ViT runs",
         "answers: agree",
         "-bound: the device",
     ):
         assert expected in report
+    assert re.search(r"4 x 8 tokens, up to 128 keys: masked \S+ ms, updated \S+ ms; \w+ is kept", report)
     assert "stepping down" not in report and "disagrees" not in report
 
 

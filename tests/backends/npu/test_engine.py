@@ -31,7 +31,7 @@ from tests.support.servers import MMSERVE
     "settings",
     [
         {"dtype": "float16", "max_num_batched_tokens": 37},
-        {"dtype": "bfloat16", "device": "ascend:3"},
+        {"dtype": "bfloat16", "device": "ascend:3", "decode_graphs": "updated"},
         {"dtype": "float16", "device": "auto", "graphs": False, "overlap": False},
     ],
     ids=str,
@@ -55,9 +55,10 @@ async def test_lower_rungs_match_transformers(
     rungs = dict.fromkeys(NpuBackend.ladders, others) | {
         "prefill attention": prefill,
         "decode attention": decode,
+        **dict.fromkeys(("masked decode attention", "prefill graph", "vision graph"), "off"),
     }
     monkeypatch.setattr(NpuBackend, "ladders", {operation: (rung,) for operation, rung in rungs.items()})
-    async with npu_engine(npu_vlm, max_num_batched_tokens=100) as engine:
+    async with npu_engine(npu_vlm, max_num_batched_tokens=100, decode_graphs="updated") as engine:
         await asyncio.gather(*(assert_close(engine, npu_oracle, chat) for chat in CONVERSATIONS[2:]))
 
 
@@ -80,11 +81,11 @@ async def test_drafts_are_checked_in_wider_graphs(npu_engine, npu_vlm, npu_oracl
     def adjust(logits, output):
         return logits.index_fill(0, torch.tensor(70), 100)
 
-    async with npu_engine(npu_vlm) as engine:
+    async with npu_engine(npu_vlm, decode_graphs="updated") as engine:
         card.calls.clear()
         await assert_close(engine, npu_oracle, chat, count=60, adjust=adjust, **options)
         assert metric(engine, "decode_tokens_total", mode="replay") == 59
-    assert card.calls["update"] < 59
+    assert 0 < card.calls["update"] < 59
 
 
 async def test_norms_on_heads(npu_engine, tmp_path):
@@ -115,19 +116,6 @@ async def test_penalties_and_sampling(npu_engine, npu_vlm, npu_oracle):
             *(engine.chat(chat, **sampling | change) for change in ({}, {}, {"seed": 2})),
         )
     assert sampled[0].token_ids == sampled[1].token_ids != sampled[2].token_ids
-
-
-async def test_a_decode_step_is_four_calls_an_update_and_a_wait(npu_engine, npu_vlm, card):
-    async def calls(count):
-        card.calls.clear()
-        await engine.chat(
-            CONVERSATIONS[0], max_tokens=count, temperature=0, presence_penalty=1, ignore_eos=True
-        )
-        return card.calls.copy()
-
-    async with npu_engine(npu_vlm, drafts=False) as engine:
-        _, short, long = [await calls(count) for count in (1, 2, 12)]  # the first tidies up after warm-up
-    assert long - short == {"copy": 20, "replay": 10, "event": 10, "update": 10, "wait": 10}
 
 
 async def test_tokens_wait_for_company_but_not_the_first_or_last(npu_engine, npu_vlm, monkeypatch):

@@ -1,5 +1,7 @@
 """Each guard of the stand-in fires. Without that, the back end's passing on it would mean little."""
 
+from contextlib import nullcontext
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -28,10 +30,13 @@ def attention(head_dim=64, dtype=torch.float16, block_size=128, **changes):
     return lambda: getattr(torch.ops.npu, ATTENTION)(query, keys, values, **arguments)[0]
 
 
-def capture(run, updatable=True):
+def capture(run, updatable=True, pool=None):
     graph = torch.npu.NPUGraph()
-    with torch.npu.graph(graph, auto_dispatch_capture=updatable):
+    graph.auto_dispatch_capture = updatable
+    with torch.npu.stream(torch.npu.Stream()), graph.graph_dispatch_mode if updatable else nullcontext():
+        graph.capture_begin(pool)
         out = run()
+        graph.capture_end()
     return graph, out
 
 
@@ -67,6 +72,88 @@ def test_attention_limits(changes, message):
         attention(**changes)()
 
 
+def masked(*, num_blocks=2, layout="BSH", table_width=1, **hiding):
+    """Two one-token rows at a constant length of one block, with tensors of these (shape, dtype)."""
+    keys = ones(num_blocks, 128, 64)
+    return getattr(torch.ops.npu, ATTENTION)(
+        ones(2, 1, 128) if layout == "BSH" else ones(2, 2, 64),
+        keys,
+        keys,
+        input_layout=layout,
+        num_heads=2,
+        num_key_value_heads=1,
+        block_table=ones(2, table_width, dtype=torch.int32) * 0,
+        block_size=128,
+        actual_seq_lengths=[1, 1] if layout == "BSH" else [1, 2],
+        actual_seq_lengths_kv=[128, 128],
+        **{name: ones(*shape, dtype=dtype) for name, (shape, dtype) in hiding.items()},
+    )[0]
+
+
+MASK = ((2, 1, 1, 128), torch.bool)
+BIAS = ((2, 2, 1, 128), torch.float16)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ({"atten_mask": MASK, "table_width": 2}, "narrower than"),
+        ({"pse_shift": BIAS, "table_width": 2}, "narrower than"),
+        ({"atten_mask": ((2, 2, 1, 128), torch.bool)}, r"\[B or 1, 1, Q, keys\]"),
+        ({"pse_shift": ((2, 1, 1, 128), torch.float16)}, r"\[B or 1, 2, Q, keys\]"),
+        ({"atten_mask": ((2, 1, 1, 128), torch.float16)}, "bool or int8"),
+        ({"pse_shift": ((2, 2, 1, 128), torch.float32)}, "the query's dtype"),
+        ({"pse_shift": BIAS, "layout": "TND"}, "TND takes no pse_shift"),
+        ({"atten_mask": MASK, "num_blocks": 1}, "outnumber"),
+    ],
+)
+def test_limits_of_a_mask_or_bias(arguments, message):
+    with pytest.raises(RuntimeError, match=message):
+        masked(**arguments)
+
+
+@pytest.mark.parametrize(("num_hidden", "nan_slot"), [(127, 127), (128, None)])
+def test_a_hidden_nan_and_a_row_with_no_key_both_give_nan(num_hidden, nan_slot):
+    def attend(values, num_hidden):
+        hidden = (torch.arange(128) >= 128 - num_hidden).repeat(1, 1, 2, 1).to("npu")
+        return getattr(torch.ops.npu, ATTENTION)(ones(1, 2, 64), ones(1, 128, 64), values, atten_mask=hidden)[
+            0
+        ].cpu()
+
+    values = ones(1, 128, 64)
+    assert attend(values, 127).isfinite().all()
+    if nan_slot:
+        values[0, nan_slot].fill_(torch.nan)
+    assert attend(values, num_hidden).isnan().all()
+
+
+def test_a_scatter_cannot_skip_a_slot():
+    with pytest.raises(RuntimeError, match="out of range"):
+        torch.ops.npu.npu_scatter_nd_update_(ones(4, 2), -ones(1, 1, dtype=torch.int32), ones(1, 2))
+
+
+def test_graphs_of_one_pool_on_two_streams():
+    x = ones(1)
+    pool = torch.npu.graph_pool_handle()
+    first, second = (capture(lambda: x * 2, pool=pool)[0] for _ in range(2))
+    first.replay()
+    with pytest.raises(RuntimeError, match="two streams"), torch.npu.stream(torch.npu.Stream()):
+        second.replay()
+
+
+def test_the_pool_of_a_failed_capture(card):
+    card.faults = {"capture_end": "updated"}
+    pool = torch.npu.graph_pool_handle()
+    for message in ("injected", "used again"):
+        with pytest.raises(RuntimeError, match=message):
+            capture(lambda: None, pool=pool)
+
+
+def test_attention_under_a_dispatch_mode_that_was_left_on():
+    with pytest.raises(RuntimeError, match="waits for ever"), torch.npu.NPUGraph().graph_dispatch_mode:
+        attention()()
+
+
 def test_a_mask_the_wrong_way_up():
     mask = ones(2048, 2048, dtype=torch.bool).tril()
     with pytest.raises(RuntimeError, match="above the diagonal"):
@@ -76,7 +163,9 @@ def test_a_mask_the_wrong_way_up():
 @pytest.mark.parametrize(
     ("slots", "mode", "message"), [([0, 1], {}, "cache mode"), ([1, 1], {"cache_mode": "Norm"}, "unique")]
 )
-def test_kv_write_limits(slots, mode, message):
+def test_kv_write_limits(stand_in, slots, mode, message):
+    if mode and "cache_mode" not in stand_in.SCHEMAS["npu_scatter_pa_kv_cache"]:
+        message = "Unknown keyword"
     new = ones(2, 1, 64)
     cache = ones(1, 128, 1, 64)
     with pytest.raises(RuntimeError, match=message):

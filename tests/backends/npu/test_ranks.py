@@ -14,7 +14,7 @@ from mmserve.config import EngineConfig
 from mmserve.server.layout import lay_out
 from mmserve.server.settings import ScaleConfig
 from tests.backends.npu.parity import assert_close, metric
-from tests.backends.npu.test_selfcheck import MINERU
+from tests.backends.npu.test_selfcheck import ATTENTION, MINERU
 from tests.runtime.test_parity import CONVERSATIONS
 
 FUSED = "npu_mm_all_reduce_base"
@@ -36,7 +36,8 @@ async def test_prefill_is_fused_and_decode_replays_its_collectives(npu_engine, n
         await assert_close(
             engine, npu_oracle, CONVERSATIONS[0], count=40, adjust=favour, logit_bias={70: 100.0}
         )
-        steps = card.calls["update"]
+        steps = card.runs[ATTENTION] // NUM_LAYERS - 1  # less the prefill pass
+        assert not card.calls["update"]
         assert steps < metric(engine, "decode_tokens_total", mode="replay") == 39
         assert card.runs[FUSED] == 2 * NUM_LAYERS
         # Each pass also spreads the embeddings and gathers the logits.
@@ -53,7 +54,7 @@ def test_faults_between_ranks_cost_one_rung_each(card, monkeypatch, caplog):
     backend.ladders = {name: backend.ladders[name] for name in BETWEEN_RANKS}
     selfcheck.self_check(backend, MINERU)
     assert [backend.rungs[name] for name in BETWEEN_RANKS] == ["eager", "portable"]
-    assert backend.rungs["decode attention"] == "TND eager"
+    assert backend.rungs["decode attention"] == "TND eager" and not backend.uses_graphs
     assert "collectives (graph) fails" in caplog.text
     assert "matmul all-reduce (fused) disagrees" in caplog.text
 

@@ -14,7 +14,7 @@ from tests.backends.npu.parity import assert_close, metric
 from tests.runtime.test_parity import CONVERSATIONS
 
 ATTENTION = "npu_fused_infer_attention_score"
-MINERU = ModelShapes(CacheShape(24, 14, 2, 64), 896, 4864, (16, 72))
+MINERU = ModelShapes(CacheShape(24, 14, 2, 64), 896, 4864, (2, 72))  # with fewer of the ViT's heads
 
 
 def npu(**settings):
@@ -25,10 +25,14 @@ def npu(**settings):
 def test_every_rung_agrees(card, dtype):
     backend = npu(dtype=dtype)
     ladders = {name: ladder for name, ladder in backend.ladders.items() if name not in BETWEEN_RANKS}
+    card.extras.add("TND bias")
     for operation, ladder in ladders.items():
-        for backend.rungs[operation] in ladder:
-            passed, detail = selfcheck.probe(backend, MINERU, operation)
-            assert passed, (operation, backend.rungs[operation], detail)
+        # Those above the first are not in this release of torch_npu.
+        for rung in ladder[ladder.index(backend.rungs[operation]) :]:
+            if rung != "off":
+                backend.rungs = npu(dtype=dtype).rungs | {operation: rung}
+                passed, detail = selfcheck.probe(backend, MINERU, operation)
+                assert passed, (operation, rung, detail)
 
 
 @pytest.mark.parametrize(
@@ -45,6 +49,15 @@ def test_every_rung_agrees(card, dtype):
         (ATTENTION, "prefill attention"),
         (ATTENTION, "decode attention"),
         ("update", "decode attention"),
+        (ATTENTION, "masked decode attention"),
+        (ATTENTION, "prefill graph"),
+        (ATTENTION, "vision graph"),
+        ("npu_fusion_attention:long", "vision attention"),
+        (f"{ATTENTION}:long", "prefill attention"),
+        (f"{ATTENTION}:long", "decode attention"),
+        (f"{ATTENTION}:long", "masked decode attention"),
+        (f"{ATTENTION}:long", "prefill graph"),
+        (f"{ATTENTION}:long", "vision graph"),
     ],
 )
 def test_a_wrong_result_is_noticed(card, operator, operation):
@@ -53,8 +66,39 @@ def test_a_wrong_result_is_noticed(card, operator, operation):
     assert not passed and "disagrees" in detail
 
 
+def test_a_fault_in_long_attention_is_noticed_without_graphs(card):
+    card.faults = {f"{ATTENTION}:long": "wrong"}
+    assert "disagrees" in selfcheck.probe(npu(graphs=False), MINERU, "decode attention").detail
+
+
+def test_masked_decode_steps_down_without_taking_the_other_graphs_with_it(card):
+    card.faults = {f"{ATTENTION}:mask": "wrong"}
+    backend = npu()
+    operation = "masked decode attention"
+    details = []
+    while not (outcome := selfcheck.probe(backend, MINERU, operation)).passed:
+        details.append(outcome.detail)
+        selfcheck.step_down(backend, selfcheck.Finding(operation, backend.rungs[operation], *outcome))
+    assert "disagrees" in details[0] and "TND takes no pse_shift" in details[1]
+    assert (backend.rungs[operation], backend.rungs["decode attention"]) == ("BSH with a bias", "TND graph")
+
+
+def test_a_failed_capture_leaves_the_thread_as_it_was(card):
+    card.faults = {"capture_end": "updated"}
+    backend = npu()
+    with torch.inference_mode():
+        x = backend.place(torch.ones(1))
+        with pytest.raises(RuntimeError, match="capture_end"):
+            backend.capture(lambda: x.add_(1), attends=True)
+        assert card.current is card.default and not card.is_dispatching
+        backend.capture(lambda: x.add_(1), attends=False)([])  # the card would refuse the old pool
+        assert x.item() == 4  # a capture first runs its work once
+
+
 def test_a_padding_slot_that_wraps_round_is_noticed(card):
     backend = npu()
+    if backend.rungs["KV write"] != "fused":
+        pytest.skip("in this release, padding is written to the scratch block")
     backend.padding_slot = -2  # the stand-in's kernel skips only -1
     assert "disagrees" in selfcheck.probe(backend, MINERU, "KV write")[1]
 
@@ -85,7 +129,7 @@ async def test_without_tnd_decode_stays_in_a_graph(
 ):
     card.faults = {f"{ATTENTION}:TND": "fail"}
     monkeypatch.setenv("STAND_IN_FAULTS", json.dumps(card.faults))
-    async with npu_engine(npu_vlm, self_check=True) as engine:
+    async with npu_engine(npu_vlm, self_check=True, decode_graphs="updated") as engine:
         await assert_close(engine, npu_oracle, CONVERSATIONS[1])
         assert metric(engine, "decode_tokens_total", mode="replay") == 7
     warnings = [record.message for record in caplog.records if record.levelname == "WARNING"]
@@ -95,20 +139,31 @@ async def test_without_tnd_decode_stays_in_a_graph(
 
 
 @pytest.mark.parametrize(
-    ("faults", "problem"),
-    [({"uncapturable": "sort"}, "cannot be captured"), ({"update": "wrong"}, "disagrees with eager")],
+    ("faults", "kind", "problem", "mode"),
+    [
+        ({"uncapturable": "sort"}, "auto", "sampling (graph) cannot be captured", "eager"),
+        ({"update": "wrong"}, "updated", "decode step (graph) disagrees with eager", "eager"),
+        ({"capture_end": "updated"}, "updated", "decode step (graph) cannot be captured", "eager"),
+        ({"capture_end": "updated"}, "auto", "decode step (graph) cannot be captured", "replay"),
+        ({"uncapturable": "nan_to_num"}, "masked", "ViT (graph) cannot be captured", "replay"),
+        ({"uncapturable": "all"}, "masked", "prefill pass (graph) cannot be captured", "replay"),
+        ({"skipped": "npu_add_layer_norm"}, "masked", "ViT (graph) disagrees with eager", "replay"),
+        ({"skipped": "nan_to_num"}, "masked", "prefill pass (graph) disagrees with eager", "replay"),
+        ({"skipped": "npu_swiglu"}, "masked", "masked decode step (graph) disagrees with eager", "eager"),
+    ],
 )
-async def test_a_bad_whole_step_graph_gives_way_to_eager(
-    npu_engine, npu_vlm, npu_oracle, card, monkeypatch, caplog, faults, problem
+async def test_a_bad_graph_of_the_whole_model_is_given_up(
+    npu_engine, npu_vlm, npu_oracle, card, monkeypatch, caplog, faults, kind, problem, mode
 ):
     card.faults = faults
-    monkeypatch.setattr(
-        "mmserve.runtime.startup.self_check", lambda *arguments: []
-    )  # as if the probes missed it
-    async with npu_engine(npu_vlm, self_check=True) as engine:
+    # As if the probes had missed it.
+    monkeypatch.setattr("mmserve.runtime.startup.self_check", lambda *arguments: [])
+    async with npu_engine(
+        npu_vlm, self_check=True, decode_graphs=kind, max_num_seqs=1, drafts=False
+    ) as engine:
         await assert_close(engine, npu_oracle, CONVERSATIONS[1])
-        assert metric(engine, "decode_tokens_total", mode="eager") == 7
-    assert f"decode step (graph) {problem}" in caplog.text
+        assert metric(engine, "decode_tokens_total", mode=mode) == 7
+    assert f"self-check: {problem}" in caplog.text
 
 
 def test_the_portable_path_is_safe_to_capture(card):
@@ -117,4 +172,4 @@ def test_the_portable_path_is_safe_to_capture(card):
     backend.rungs = dict.fromkeys(backend.rungs, "portable") | {"decode attention": "portable graph"}
     with torch.inference_mode():
         assert selfcheck.probe(backend, MINERU, "decode attention")[0]
-    assert card.calls["replay"] == 6
+    assert card.calls["replay"] == 12

@@ -60,8 +60,8 @@ class Idefics3Tower(Tower):
         self._shuffle = config.scale_factor
         shape = VitShape.of(vision)
         siglip = weights.under("model.vision_model.")
-        self.vit_shape = shape
         self._siglip = Siglip(vision, shape, preprocessor, siglip, kernels)
+        self.vit = self._siglip.vit
         self._norm = load_norm(kernels, siglip, "post_layernorm", shape)
         projection = "model.connector.modality_projection.proj.weight"
         self._project = kernels.bulk_linear(

@@ -87,8 +87,7 @@ class InternVlTower(Tower):
         )
         self._class_token = kernels.place(embeddings.take("cls_token", 1, 1, width))
         self._positions = kernels.place(embeddings.take("position_embeddings", 1, self._side**2 + 1, width))
-        self.vit_shape = shape
-        self._vit = Vit(kernels, weights.under("vision_tower.encoder.layer."), shape, NAMES)
+        self.vit = Vit(kernels, weights.under("vision_tower.encoder.layer."), shape, NAMES)
         projector = weights.under("multi_modal_projector.")
         merged = width * self._shuffle**2
         outputs = config.text_config.hidden_size
@@ -113,6 +112,6 @@ class InternVlTower(Tower):
         num_tiles = len(grids)
         x = self._embed(patches).unflatten(0, (num_tiles, -1))
         x = torch.cat([self._class_token.expand(num_tiles, 1, -1), x], dim=1) + self._positions
-        x = yield from self._vit.run(x.flatten(0, 1), [self._side**2 + 1] * num_tiles)
+        x = yield from self.vit.run(x.flatten(0, 1), [self._side**2 + 1] * num_tiles)
         x = pixel_shuffle(x.unflatten(0, (num_tiles, -1))[:, 1:], self._side, self._shuffle)
         return list(self._project(self._norm(x)[0]).chunk(num_tiles))

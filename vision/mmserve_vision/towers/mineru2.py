@@ -63,8 +63,8 @@ class Mineru2Tower(Tower):
         siglip = weights.under("model.vision_tower.vision_tower.vision_model.")
         for unused in (f"encoder.layers.{shape.num_layers}.", "post_layernorm.", "head."):
             siglip.skip(unused)
-        self.vit_shape = shape
         self._siglip = Siglip(vision, shape, preprocessor, siglip, kernels)
+        self.vit = self._siglip.vit
         width = config.hidden_size
         self._project = load_projector(
             kernels, weights.under("model.mm_projector."), ("0", "2"), shape.width, width, width

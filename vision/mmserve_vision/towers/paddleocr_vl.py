@@ -33,8 +33,8 @@ class PaddleOcrVlTower(NativeTower):
         siglip.skip("head.")
         siglip.skip("embeddings.packing_position_embedding.")
         self._kernels = kernels
-        self.vit_shape = shape
         self._siglip = Siglip(vision, shape, preprocessor, siglip, kernels)
+        self.vit = self._siglip.vit
         self._table_lines = kernels.upload(torch.arange(self._siglip.side, dtype=torch.float32))
         self._norm = load_norm(kernels, siglip, "post_layernorm", shape)
         self._projector_norm = load_layer_norm(kernels, projector, "pre_norm", shape.width, PROJECTOR_EPS)
@@ -57,7 +57,7 @@ class PaddleOcrVlTower(NativeTower):
         in_table = ((places + 0.5) * side / np.repeat(grids, lengths, axis=0) - 0.5).clip(0, side - 1)
         both = self._kernels.upload(torch.from_numpy(np.stack([places, in_table], dtype=np.float32)))
         x = self._siglip.embed(patches) + self._interpolate_positions(both[1])
-        x = yield from self._siglip.vit.run(x, lengths, both[0])
+        x = yield from self.vit.run(x, lengths, both[0])
         cells = self._projector_norm(self._norm(x)[0])[0].view(len(x) // self.merge**2, -1)
         return list(self._project(cells).split(self.cell_counts(grids)))
 

@@ -20,7 +20,6 @@ from mmserve_vision.vit import (
     Resumable,
     Vit,
     VitShape,
-    Windows,
     load_norm,
     load_projector,
 )
@@ -45,8 +44,7 @@ class Qwen2VlTower(NativeTower):
         convolution = weights.take("patch_embed.proj.weight", *size).float().sum(2)
         self._kernels = kernels
         self._embed = PatchEmbedding(kernels, convolution, None, preprocessor)
-        self.vit_shape = shape
-        self._vit = Vit(kernels, weights.under("blocks."), shape, self.names)
+        self.vit = Vit(kernels, weights.under("blocks."), shape, self.names)
         self._norm = load_norm(kernels, weights, "merger.ln_q", shape)
         merged = shape.width * self.merge**2
         outputs = config.text_config.hidden_size
@@ -60,12 +58,12 @@ class Qwen2VlTower(NativeTower):
             vision.depth, width, int(width * vision.mlp_ratio), vision.num_heads, EPS, vision.hidden_act
         )
 
-    def windows(self, grids: list[tuple[int, int]]) -> Windows | None:
+    def windows(self, grids: list[tuple[int, int]]) -> list[int] | None:
         return None
 
     def encode(self, patches: Tensor, grids: list[tuple[int, int]]) -> Resumable[list[Tensor]]:
         coordinates = join_rows([self.coordinates(grid) for grid in grids]).astype(np.float32)
-        x = yield from self._vit.run(
+        x = yield from self.vit.run(
             self._embed(patches),
             [math.prod(grid) for grid in grids],
             self._kernels.upload(torch.from_numpy(coordinates)),
@@ -85,18 +83,26 @@ class Qwen25VlTower(Qwen2VlTower):
     ) -> None:
         super().__init__(config, preprocessor, weights, kernels)
         self._window_side = config.vision_config.window_size // self.cell_size  # in cells
-        self._global_layers = frozenset(config.vision_config.fullatt_block_indexes)
 
     def shape(self, vision: Any) -> VitShape:
         widths = vision.hidden_size, vision.intermediate_size
-        return VitShape(vision.depth, *widths, vision.num_heads, EPS, vision.hidden_act, has_rms_norms=True)
+        return VitShape(
+            vision.depth,
+            *widths,
+            vision.num_heads,
+            EPS,
+            vision.hidden_act,
+            has_rms_norms=True,
+            window_layers=frozenset(range(vision.depth)).difference(vision.fullatt_block_indexes),
+        )
 
     def cell_order(self, rows: int, columns: int) -> NDArray[np.int64]:
         return self._window_of_cells(rows, columns).argsort(kind="stable")
 
-    def windows(self, grids: list[tuple[int, int]]) -> Windows:
+    def windows(self, grids: list[tuple[int, int]]) -> list[int]:
         cells = [np.bincount(self._window_of_cells(*np.floor_divide(grid, self.merge))) for grid in grids]
-        return Windows((np.concatenate(cells) * self.merge**2).tolist(), self._global_layers)
+        lengths: list[int] = (np.concatenate(cells) * self.merge**2).tolist()
+        return lengths
 
     def assemble(self, image: PreparedImage, features: list[Tensor]) -> list[Tensor]:
         """Puts the cells, which were encoded window by window, back in reading order."""

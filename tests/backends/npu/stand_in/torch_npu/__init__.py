@@ -8,61 +8,19 @@ STAND_IN_LINKED set too, the paced cards of several ranks wait for each other.
 import json
 import os
 import types
-from contextlib import contextmanager
 
 import torch
 from torch.utils.backend_registration import _setup_privateuseone_for_python_backend
 
-from torch_npu.card import Event, NpuTensor, Stream
+from torch_npu.card import Event, NpuTensor, Stream, on_stream
 from torch_npu.checking import CheckingCard
 from torch_npu.contract import VERSION, load_contract
-from torch_npu.kernels import require
+from torch_npu.graphs import GraphPool, NPUGraph
 from torch_npu.linked import LinkedCard
 from torch_npu.paced import PacedCard
 
 __version__ = f"{VERSION} (stand-in)"
 NUM_CARDS = len(os.environ.get("ASCEND_RT_VISIBLE_DEVICES", "0,1,2,3").split(","))
-
-
-class NPUGraph:
-    def __init__(self):
-        self.card = npu.card
-        self.steps = []
-        self.is_updatable = False
-
-    def replay(self):
-        self.card.replay(self)
-
-    def update(self, cpu_update_input):
-        require(self.is_updatable, "update needs auto_dispatch_capture=True")
-        [values] = cpu_update_input
-        self.card.update(self, {key: list(lengths) for key, lengths in values.items()})
-
-
-@contextmanager
-def stream(chosen):
-    card = chosen.card
-    previous = card.current
-    card.current = chosen
-    try:
-        yield
-    finally:
-        card.current = previous
-
-
-@contextmanager
-def graph(npu_graph, pool=None, auto_dispatch_capture=False):
-    card = npu.card
-    require(os.environ.get("TASK_QUEUE_ENABLE") != "2", "capture does not work under TASK_QUEUE_ENABLE=2")
-    card.synchronize_all()
-    card.empty_cache()
-    npu_graph.is_updatable = auto_dispatch_capture
-    card.capturing = npu_graph
-    try:
-        with stream(card.capture_stream):
-            yield
-    finally:
-        card.capturing = None
 
 
 def set_device(index):
@@ -77,19 +35,21 @@ npu = types.ModuleType("torch.npu")
 vars(npu).update(
     card=None,
     config=types.SimpleNamespace(),
-    utils=types.SimpleNamespace(get_cann_version=lambda: "none"),
+    utils=types.SimpleNamespace(
+        get_cann_version=lambda module="CANN": npu.card.driver if module == "DRIVER" else "none"
+    ),
     Event=Event,
     NPUGraph=NPUGraph,
     Stream=Stream,
-    graph=graph,
-    stream=stream,
+    stream=on_stream,
+    empty_cache=lambda: npu.card.empty_cache(),
     set_compile_mode=set_compile_mode,
     set_device=set_device,
     current_device=lambda: npu.card.device.index,
     current_stream=lambda: npu.card.current,
     device_count=lambda: NUM_CARDS if npu.card else 0,
-    get_device_name=lambda index: f"stand-in ({type(npu.card).__name__})",
-    graph_pool_handle=object,
+    get_device_name=lambda index: f"{npu.card.name} (stand-in)",
+    graph_pool_handle=GraphPool,
     is_available=lambda: npu.card is not None,
     is_bf16_supported=lambda: True,
     is_initialized=lambda: True,

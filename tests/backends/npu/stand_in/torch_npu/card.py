@@ -1,8 +1,11 @@
 """What the checking and the paced card share: tensors, the allocator, streams and events."""
 
+import weakref
+from contextlib import contextmanager
+
 import torch
 
-from torch_npu.kernels import require
+from torch_npu.limits import require
 
 SEGMENT_BYTES = 20 * 2**20
 
@@ -37,9 +40,10 @@ class Memory:
     __slots__ = ("num_bytes", "pool", "streams", "written")
 
     def __init__(self, card, num_bytes):
-        self.pool = pool = card.current.pool
+        pool = card.capturing.pool if card.capturing else card.current.pool
+        self.pool = pool
         self.num_bytes = num_bytes
-        self.streams = (card.current,)
+        self.streams = (card.default if card.capturing else card.current,)
         self.written = None
         pool.live += num_bytes
         if pool.live > pool.peak:
@@ -88,14 +92,21 @@ class Event:
 class Card:
     tensor_type = NpuTensor
 
-    def __init__(self, total_bytes):
+    name = "Ascend910B2"
+    driver = "25.2.0"
+
+    def __init__(self, total_bytes, faults=None):
+        self.faults = faults or {}
+        self.extras = set()  # forms that the documentation rules out, but that some cards are known to run
+        self.graphs = weakref.WeakSet()
+        self.graph_pools = weakref.WeakSet()
+        self.is_dispatching = False
         self.total_bytes = total_bytes
         self.streams = []
         self.capturing = None
         self.device = torch.device("npu", 0)
         torch.npu.card = self
         self.current = Stream()
-        self.capture_stream = Stream()
         self.default = self.current
 
     def wrap(self, inner, memory=None):
@@ -115,7 +126,7 @@ class Card:
         """Called as a process group forms."""
 
     def reserved(self):
-        return sum(stream.pool.reserved for stream in self.streams)
+        return sum(pool.reserved for pool in (*self.graph_pools, *(stream.pool for stream in self.streams)))
 
     def synchronize_all(self):
         for stream in self.streams:
@@ -126,8 +137,18 @@ class Card:
 
     def empty_cache(self):
         for stream in self.streams:
-            if stream is not self.capture_stream:
-                stream.pool.peak = stream.pool.live
+            stream.pool.peak = stream.pool.live
+
+
+@contextmanager
+def on_stream(chosen):
+    card = chosen.card
+    previous = card.current
+    card.current = chosen
+    try:
+        yield
+    finally:
+        card.current = previous
 
 
 def map_tensors(function, value):

@@ -8,10 +8,13 @@ from collections import Counter
 import torch
 
 from torch_npu import kernels
+from torch_npu.attention import most_keys
 from torch_npu.card import Card, NpuTensor, inner_of, map_tensors, storage_of, tensors_in
-from torch_npu.kernels import require
+from torch_npu.limits import Violation, require
 
 ATTENTION = "npu_fused_infer_attention_score"
+LONG_KEYS = 1024  # from here on, the card splits a sequence's keys between cores in another kernel
+SLOW_SECONDS = 0.03
 UNCAPTURABLE = {"npu_fusion_attention", "npu_mm_all_reduce_base"}  # the second, for all we know
 HOST_READS = {"item", "_local_scalar_dense", "is_nonzero", "equal", "nonzero", "masked_select", "multinomial"}
 SLOW = {"index_fill", "one_hot", "masked_scatter", "scatter", "scatter_add", "conv3d"}
@@ -33,19 +36,40 @@ def slowness(func, name, args):
     return None
 
 
+def fault_names(name, args, kwargs):
+    """The keys of `faults` that apply to a call, the most particular first."""
+    kinds = []
+    if name in (ATTENTION, "npu_fusion_attention") and most_keys(name, args, kwargs) >= LONG_KEYS:
+        kinds.append("long")
+    if name == ATTENTION:
+        if "block_table" not in kwargs:
+            kinds.append("unpaged")
+        elif "pse_shift" in kwargs:
+            kinds.append("bias")
+        elif "atten_mask" in kwargs and "sparse_mode" not in kwargs:
+            kinds.append("mask")
+        kinds.append(kwargs.get("input_layout", "BSH"))
+    return [*(f"{name}:{kind}" for kind in (" ".join(kinds[:2]), *kinds)), name]
+
+
 class CheckingCard(Card):
     """Operators run at launch, but the host learns of their results only through an event.
 
-    `faults` maps a Huawei operator, or `operator:layout`, to `fail`, `hang`, `crash` or `wrong`; `update`
-    to `wrong`; and `uncapturable` to any operator.
+    `faults` maps:
+    - a Huawei operator to `fail`, `hang`, `crash`, `wrong` or `slow`; for attention the name may end in `:TND`,
+      `:BSH`, `:mask`, `:bias`, `:unpaged` or `:long`, or two of them as in `:long mask`, to affect only such calls;
+    - `update` to `wrong` or `slow`;
+    - `uncapturable` to any operator, and `skipped` to one that replays leave out;
+    - `capture_end` to `updated` or `plain`, the kind of graph on which it raises;
+    - `hccl` to the number of times that a new process group finds the cards still held.
     """
 
     def __init__(self, rules, total_bytes=2 * 2**30, faults=None):
-        super().__init__(total_bytes)
+        super().__init__(total_bytes, faults)
         self.rules = rules
-        self.faults = faults or {}
         self.is_hot = False  # set once warm: from then on slow operators and hidden waits fail
-        self.calls, self.runs = Counter(), Counter()  # by the host; of each operator, replayed or not
+        self.calls = Counter()  # by the host
+        self.runs = Counter()  # of each operator, replayed or not
         self._pinned = weakref.WeakValueDictionary()
         self._transfers = []  # (stream, position, what happens when the host knows that it is done)
         self._awaiting_update = self._replay_in_flight = None
@@ -70,7 +94,7 @@ class CheckingCard(Card):
         if name in HOST_READS:
             self._host_waits(name)
         if reason := self.is_hot and slowness(func, name, args):
-            raise kernels.Violation(f"slow on a hot path: {reason}")
+            raise Violation(f"slow on a hot path: {reason}")
         return self._operate(func, args, kwargs)
 
     def _create(self, func, args, kwargs):
@@ -89,6 +113,8 @@ class CheckingCard(Card):
         given = dict(zip(names, args, strict=False)) | kwargs
         written = tensors_in([given.get(a.name) for a in func._schema.arguments if a.is_write])
         inner_args, inner_kwargs = map_tensors(inner_of, (args, kwargs))
+        is_stuck = func._opname == ATTENTION and self.is_dispatching and not self.capturing
+        require(not is_stuck, "attention under a capture's dispatch mode waits for ever")
         if self.capturing and written:
             result = written[0].inner if func._schema.returns else None  # a capture runs nothing
         else:
@@ -118,20 +144,29 @@ class CheckingCard(Card):
         if func.namespace != "npu":
             # As on the card, plain GELU is always the tanh form.
             return func(*args, **kwargs | ({"approximate": "tanh"} if name == "gelu" else {}))
-        meta_args, meta_kwargs = map_tensors(lambda x: x.to("meta"), (args, kwargs))
-        expected = self.rules[name](*meta_args, **meta_kwargs)
-        if only_shapes:
-            return map_tensors(lambda x: torch.empty(x.shape, dtype=x.dtype), expected)
+        expected = None
+        if rule := self.rules.get(name):
+            meta_args, meta_kwargs = map_tensors(lambda x: x.to("meta"), (args, kwargs))
+            expected = rule(*meta_args, **meta_kwargs)
+            if only_shapes:
+                return map_tensors(lambda x: torch.empty(x.shape, dtype=x.dtype), expected)
         result = getattr(kernels, name)(*args, **kwargs)
-        shapes = [[(x.shape, x.dtype) for x in tensors_in(value)] for value in (result, expected)]
-        require(shapes[0] == shapes[1], f"{name} gave {shapes[0]}, and Huawei's rule says {shapes[1]}")
-        fault = self.faults.get(f"{name}:{kwargs.get('input_layout', 'BSH')}", self.faults.get(name))
-        return self._spoil(map_tensors(torch.Tensor.contiguous, result), fault)
+        if rule:
+            # Old rules give the training kernel's statistics, which nothing here reads, the wrong shape in TND.
+            count = 1 if name == "npu_fusion_attention" else None
+            ours, theirs = (
+                [(x.shape, x.dtype) for x in tensors_in(value)[:count]] for value in (result, expected)
+            )
+            require(ours == theirs, f"{name} gave {ours}, and Huawei's rule says {theirs}")
+        faults = (self.faults[key] for key in fault_names(name, args, kwargs) if key in self.faults)
+        return self._spoil(map_tensors(torch.Tensor.contiguous, result), next(faults, None))
 
     def _spoil(self, result, fault):
         require(fault != "fail", "injected failure")
         if fault == "hang":
             time.sleep(3600)
+        if fault == "slow":
+            time.sleep(SLOW_SECONDS)
         if fault == "crash":
             os._exit(139)
         return map_tensors(lambda x: x.roll(1, -1), result) if fault == "wrong" else result
@@ -144,7 +179,7 @@ class CheckingCard(Card):
             writer, position = memory.written or (stream, 0)
             is_ordered = writer is stream or position <= max(writer.done, stream.follows.get(writer, 0))
             require(is_ordered, "read another stream's result without waiting for its event")
-            is_kept = stream in memory.streams or memory.streams[0] in (self.default, self.capture_stream)
+            is_kept = stream in memory.streams or memory.streams[0] is self.default
             require(is_kept, "used side-stream memory without record_stream")
         for tensor in outputs:
             tensor.memory.written = stream, stream.launched
@@ -213,7 +248,7 @@ class CheckingCard(Card):
     def replay(self, graph):
         self._launch("replay")
         require(not self._awaiting_update, "a replay without its update waits for ever")
-        if not (graph.is_updatable and any(step[0]._opname == ATTENTION for step in graph.steps)):
+        if not (graph.takes_updates and any(step[0]._opname == ATTENTION for step in graph.steps)):
             self._run_steps(graph)
             return
         stream, position = self._replay_in_flight or (self.current, 0)
@@ -227,6 +262,8 @@ class CheckingCard(Card):
             return
         require(self._awaiting_update is graph, "an update without its replay")
         self._awaiting_update = None
+        if self.faults.get("update") == "slow":
+            time.sleep(SLOW_SECONDS)
         for func, _, kwargs, _ in graph.steps:
             if func._opname == ATTENTION and self.faults.get("update") != "wrong":
                 require(
@@ -238,6 +275,8 @@ class CheckingCard(Card):
 
     def _run_steps(self, graph):
         for func, args, kwargs, outputs in graph.steps:
+            if func._opname == self.faults.get("skipped"):
+                continue
             result = self._run(func, args, kwargs)
             for output, value in zip(tensors_in(outputs), tensors_in(result), strict=False):
                 output.copy_(value)

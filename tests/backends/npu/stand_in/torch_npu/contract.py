@@ -1,4 +1,7 @@
-"""The real operator schemas and shape rules, read from Huawei's wheel, which is never installed."""
+"""The real operator schemas and shape rules, read from Huawei's wheel, which is never installed.
+
+MMSERVE_TEST_TORCH_NPU names the release.
+"""
 
 import ast
 import json
@@ -8,13 +11,14 @@ import re
 import subprocess
 import sys
 import zipfile
+import zlib
 from pathlib import Path
 from types import SimpleNamespace
 
 import torch
 from filelock import FileLock
 
-VERSION = "2.10.0.post4"
+VERSION = os.environ.get("MMSERVE_TEST_TORCH_NPU", "2.10.0.post4")
 OPERATORS = (
     "npu_add_layer_norm",
     "npu_add_rms_norm",
@@ -25,6 +29,7 @@ OPERATORS = (
     "npu_mm_all_reduce_base",
     "npu_rms_norm",
     "npu_rotary_mul",
+    "npu_scatter_nd_update_",
     "npu_scatter_pa_kv_cache",
     "npu_swiglu",
 )
@@ -68,11 +73,11 @@ def extract(wheel):
 
 
 def load_contract():
-    """(schema by operator, shape rule by operator). A rule takes and returns meta tensors."""
-    path = CACHE / "contract.json"
+    """(schema by operator, shape rule by operator). A rule maps meta tensors, and old releases lack some."""
+    path = CACHE / f"contract-{zlib.crc32(' '.join(OPERATORS).encode()):08x}.json"
     CACHE.mkdir(parents=True, exist_ok=True)
     with FileLock(CACHE / "lock"):  # test workers start together
-        if not (path.is_file() and set(json.loads(path.read_text())["schemas"]) == set(OPERATORS)):
+        if not path.is_file():
             partial = path.with_suffix(".partial")
             partial.write_text(json.dumps(extract(fetch_wheel())))
             partial.replace(path)

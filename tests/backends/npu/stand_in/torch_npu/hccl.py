@@ -4,6 +4,8 @@ import torch
 import torch.distributed as dist
 from torch._C._distributed_c10d import _create_work_from_future
 
+from torch_npu.limits import require
+
 library = torch.library.Library("hccl", "DEF")
 library.define("all_reduce(Tensor(a!) x) -> ()")
 library.define("all_gather(Tensor(a!) out, Tensor x) -> ()")
@@ -16,6 +18,9 @@ class ProcessGroup(dist.ProcessGroup):
         super().__init__(rank, size)
         self.gloo = dist.ProcessGroupGloo(store, rank, size, timeout)
         ProcessGroup.current = self
+        faults = torch.npu.card.faults
+        self.finds_cards_held = faults.get("hccl", 0) > 0
+        faults["hccl"] = faults.get("hccl", 0) - 1
         torch.npu.card.join(rank, size, store)
 
     def getBackendName(self):
@@ -28,6 +33,8 @@ class ProcessGroup(dist.ProcessGroup):
         return f"communicator of rank {rank}"
 
     def allreduce(self, tensors, options=None):
+        # HCCL opens its communicator at the first collective.
+        require(not self.finds_cards_held, "HCCL error EJ0001: the HCCP process cannot be initialised")
         torch.ops.hccl.all_reduce(*tensors)
         return launched()
 

@@ -1,121 +1,26 @@
 """CPU kernels behind Huawei's operators. Each refuses what the documentation rules out for an Atlas A2."""
 
-from itertools import pairwise
-
 import torch
 import torch.nn.functional as F
 
 from torch_npu import hccl
-
-HALVES = (torch.float16, torch.bfloat16)
-
-
-class Violation(RuntimeError):
-    """A real card would have failed, hung, given a wrong answer or been very slow."""
+from torch_npu.attention import npu_fused_infer_attention_score, npu_fusion_attention  # noqa: F401
+from torch_npu.limits import HALVES, require
 
 
-def require(condition, message):
-    if not condition:
-        raise Violation(message)
-
-
-def spans(ends, total):
-    require(ends and len(ends) <= 4096, "a length list has 1 to 4096 entries")
-    require(all(a < b for a, b in pairwise([0, *ends])), "lengths are cumulative, without a leading zero")
-    require(ends[-1] == total, "the last cumulative length must equal T (error 561002)")
-    return list(pairwise([0, *ends]))
-
-
-def attend(q, k, v, scale, is_causal):
-    """[tokens, heads, D] each. A causal mask is aligned to the last key."""
-    mask = torch.ones(len(q), len(k), dtype=torch.bool).tril(len(k) - len(q)) if is_causal else None
-    q_heads, k_heads, v_heads = (x.float().transpose(0, 1)[None] for x in (q, k, v))
-    out = F.scaled_dot_product_attention(q_heads, k_heads, v_heads, mask, scale=scale, enable_gqa=True)
-    return out[0].transpose(0, 1).to(q.dtype)
-
-
-def npu_fused_infer_attention_score(
-    query,
-    key,
-    value,
-    *,
-    atten_mask=None,
-    actual_seq_lengths=None,
-    actual_seq_lengths_kv=None,
-    block_table=None,
-    num_heads=1,
-    scale=1.0,
-    input_layout="BSH",
-    num_key_value_heads=0,
-    sparse_mode=0,
-    block_size=0,
-):
-    """The paged forms only."""
-    kv_heads = num_key_value_heads or num_heads
-    kv_lengths = actual_seq_lengths_kv
-    require(query.dtype in HALVES and query.dtype == key.dtype == value.dtype, "dtype: float16 or bfloat16")
-    require(all(x.is_contiguous() for x in (query, key, value, block_table)), "inputs must be contiguous")
-    require(num_heads % kv_heads == 0 and num_heads // kv_heads <= 64, "at most 64 heads share a KV head")
-    require(block_size in (128, 256, 384, 512), "block size: a multiple of 128, up to 512")
-    require(
-        key.shape == value.shape and key.shape[1:-1] == (block_size,), "cache: [blocks, block size, width]"
-    )
-    require(block_table.dtype == torch.int32, "the block table is int32")
-    head_dim = key.shape[2] // kv_heads
-    if input_layout == "TND":
-        require(head_dim in (64, 128, 192), "head size: TND takes 64, 128 or 192")
-        rows = spans(actual_seq_lengths, len(query))
-    else:
-        require(input_layout == "BSH", f"the stand-in has no kernel for {input_layout}")
-        require(head_dim <= 512 and head_dim % 16 == 0, "head size: a multiple of 16, up to 512")
-        count, width, _ = query.shape
-        require(list(actual_seq_lengths) == [width] * count, "BSH lengths are per sequence, not cumulative")
-        rows = [(row * width, (row + 1) * width) for row in range(count)]
-    require(
-        len(rows) == len(kv_lengths) == len(block_table), "one KV length and table row a sequence (561002)"
-    )
-    require(max(kv_lengths) <= block_table.shape[1] * block_size, "a KV length runs past the block table")
-    require(
-        all(n >= end - start for n, (start, end) in zip(kv_lengths, rows, strict=True)), "KV length too short"
-    )
-    if sparse_mode == 3:
-        require(
-            atten_mask is not None and atten_mask.shape == (2048, 2048), "mode 3 takes a 2048 x 2048 mask"
-        )
-        require(atten_mask.dtype in (torch.bool, torch.int8), "the mask is bool or int8")
-    else:
-        require(sparse_mode == 0 and atten_mask is None, "the stand-in has mode 3, and mode 0 with no mask")
-    if query.is_meta:
-        return None
-    if sparse_mode == 3:
-        require(atten_mask[:2, :2].tolist() == [[0, 1], [0, 0]], "the mask has 1 strictly above the diagonal")
-    q = query.view(-1, num_heads, head_dim)
-    outputs = []
-    for (start, end), length, table in zip(rows, kv_lengths, block_table, strict=True):
-        k, v = (
-            x[table[: -(-length // block_size)]].view(-1, kv_heads, head_dim)[:length] for x in (key, value)
-        )
-        outputs.append(attend(q[start:end], k, v, scale, sparse_mode == 3))
-    return torch.cat(outputs).view_as(query), torch.empty(0)
-
-
-def npu_fusion_attention(
-    query, key, value, head_num, input_layout, pse=None, padding_mask=None, atten_mask=None, scale=1.0,
-    keep_prob=1.0, pre_tockens=None, next_tockens=None, inner_precise=0, prefix=None, query_ends=None, kv_ends=None,
-):  # fmt: skip
-    require(input_layout == "TND" and atten_mask is None, "the stand-in has TND with no mask")
-    require(query.dtype in HALVES and query.shape[1] == head_num, "dtype or head count")
-    require(query.shape[2] <= 768, "head size: up to 768")
-    require(query_ends == kv_ends and len(query_ends) <= 1000, "at most 1000 sequences")
-    rows = spans(query_ends, len(query))
-    if query.is_meta:
-        return None
-    out = torch.cat([attend(query[a:b], key[a:b], value[a:b], scale, False) for a, b in rows])
-    statistics = torch.empty(len(query), head_num, 8)
-    return out, statistics, statistics.clone(), query.new_empty(0), 0, 0, 0
+def npu_scatter_nd_update_(target, indices, updates):
+    require(target.dtype == updates.dtype, "dtypes differ")
+    require(indices.dtype in (torch.int32, torch.int64), "indices are int32 or int64")
+    require(indices.dim() == 2 and indices.shape[1] == 1, "the stand-in has indices of [n, 1]")
+    require(updates.shape == (len(indices), *target.shape[1:]), "updates: a row of the target for each index")
+    if not target.is_meta:
+        require(indices.min() >= 0 and indices.max() < len(target), "an index is out of range")
+        target[indices[:, 0]] = updates
+    return target
 
 
 def npu_scatter_pa_kv_cache(key, value, key_cache, value_cache, slot_mapping, *, cache_mode="PA_NZ"):
+    """Releases without `cache_mode` always pass its default to CANN."""
     require(cache_mode == "Norm", "the default cache mode is another layout")
     require(key.is_contiguous() and value.is_contiguous(), "inputs must be contiguous")
     require(key_cache.dim() == 4 and key.shape[1:] == key_cache.shape[2:], "cache: [blocks, size, heads, D]")

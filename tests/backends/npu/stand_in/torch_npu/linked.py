@@ -8,8 +8,9 @@ from time import perf_counter
 
 import numpy as np
 
-from torch_npu.kernels import require
-from torch_npu.paced import FLOPS, METER, OPERATOR_SECONDS, POLLED_SECONDS, PacedCard
+from torch_npu.limits import require
+from torch_npu.paced import METER, POLLED_SECONDS, PacedCard
+from torch_npu.prices import CALL_SECONDS
 
 COLLECTIVE_SECONDS = 30e-6  # on the card, whatever its size
 COLLECTIVES = ("all_reduce", "all_gather", "all_gather_single", "npu_mm_all_reduce_base")
@@ -40,18 +41,14 @@ class LinkedCard(PacedCard):
 
     def _plan(self, name, func, args, kwargs):
         *plan, seconds = super()._plan(name, func, args, kwargs)
-        if name == "npu_mm_all_reduce_base":
-            seconds = 2 * args[0].numel() * args[1].shape[1] / FLOPS
         return *plan, Joint(seconds + COLLECTIVE_SECONDS) if name in COLLECTIVES else seconds
 
-    def _layer_seconds(self, graph, kv_lengths):
-        seconds = super()._layer_seconds(graph, kv_lengths)
+    def _graph_seconds(self, graph, kv_lengths, parts):
+        seconds = super()._graph_seconds(graph, kv_lengths, parts)
         if not hasattr(graph, "collectives"):
-            graph.collectives = sum(name in COLLECTIVES for name, _ in graph.steps)
+            graph.collectives = sum(step.name in COLLECTIVES for step in graph.steps)
         return (
-            Joint(seconds + graph.collectives * COLLECTIVE_SECONDS / graph.layers)
-            if graph.collectives
-            else seconds
+            Joint(seconds + graph.collectives * COLLECTIVE_SECONDS / parts) if graph.collectives else seconds
         )
 
     def _enqueue(self, seconds):
@@ -69,7 +66,7 @@ class LinkedCard(PacedCard):
         self.current.launched += 1
 
     def record(self, event):
-        self._spend(perf_counter(), OPERATOR_SECONDS)
+        self._spend(perf_counter(), CALL_SECONDS)
         event.position = event.stream.launched
 
     def query(self, event):

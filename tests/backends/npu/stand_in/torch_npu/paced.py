@@ -1,26 +1,19 @@
-"""A card on which work takes modelled time and no CPU. Tensors have shapes but no values.
+"""A card on which work takes the time in `prices`, and no CPU. Tensors have shapes but no values."""
 
-The constants are assumptions about a 910B3, fixed before anything was measured against them.
-"""
-
-import math
 import mmap
 import select
 import struct
 from collections import deque
 from time import perf_counter
+from typing import NamedTuple
 
 import numpy as np
 import torch
 
 from torch_npu import kernels
-from torch_npu.card import Card, Memory, NpuTensor, inner_of, map_tensors, storage_of, tensors_in
-
-OPERATOR_SECONDS = 30e-6  # of host time, with the GIL held
-LAYER_UPDATE_SECONDS = 60e-6  # the same
-STEP_SECONDS = 1.4e-3  # of a decode step on the card, besides its reads
-BYTES_PER_SECOND = 1.6e12
-FLOPS = 150e12
+from torch_npu.card import Card, Memory, NpuTensor, inner_of, map_tensors, storage_of
+from torch_npu.limits import require
+from torch_npu.prices import CALL_SECONDS, LAYER_UPDATE_SECONDS, GraphPrice, moving_seconds, operator_seconds
 
 POLLED_SECONDS = 200e-6
 METADATA = {"__get__", "__len__", "dim", "numel", "size", "stride", "is_contiguous", "is_floating_point"}
@@ -32,24 +25,19 @@ SHAPE_KEYS = (
         for kind in ("ImplicitAutograd", "ExplicitAutograd", "ExplicitAutogradNonFunctional")
     ),
 )
-ATTENTION = "npu_fused_infer_attention_score"
 # The card's busy seconds, and the host seconds by which the stand-in's own Python overran the constants.
 METER = struct.Struct("dd")
 has_kernel = torch._C._dispatch_has_kernel_for_dispatch_key
 make_wrapper = torch.Tensor._make_wrapper_subclass
 
 
-def count_flops(name, args, kwargs):
-    """Of matrix products and attention; an eager operator is charged for nothing else."""
-    if name == "linear":
-        return 2 * args[0].numel() * args[1].shape[0]
-    if name == "npu_fusion_attention":
-        return 4 * args[0][0].numel() * int((np.diff(args[14], prepend=0) ** 2).sum())
-    if name == ATTENTION:
-        queries = np.diff(kwargs["actual_seq_lengths"], prepend=0)
-        keys = np.array(kwargs["actual_seq_lengths_kv"])
-        return 4 * args[0][0].numel() * int((queries * (keys - (queries - 1) / 2)).sum())
-    return 0
+class Step(NamedTuple):
+    """An operator in a graph."""
+
+    name: str
+    args: list
+    kwargs: dict
+    seconds: float
 
 
 class PacedTensor(NpuTensor):
@@ -175,10 +163,12 @@ class PacedCard(Card):
                     kwargs.get("out", args[0] if args else None) if output == "written" else output
                 )
         if self.capturing and not is_view:
-            self.capturing.steps.append((name, [inner_of(arg) for arg in args]))
+            self.capturing.steps.append(
+                Step(name, [inner_of(arg) for arg in args], map_tensors(inner_of, kwargs), seconds)
+            )
         elif not is_view:
             self._enqueue(seconds)
-            self._spend(started, OPERATOR_SECONDS)
+            self._spend(started, CALL_SECONDS)
         return container(results) if container else results[0]
 
     def _plan(self, name, func, args, kwargs):
@@ -199,8 +189,9 @@ class PacedCard(Card):
             result = args[0].new_empty(args[0].shape)
         else:
             result = func(*args, **kwargs)
+        seconds = operator_seconds(name, args, kwargs, result)
         if result is kwargs.get("out", args[0]) and ("out" in kwargs or name.endswith("_")):
-            return ["written"], None, False, 0.0
+            return ["written"], None, False, seconds
         container = type(result) if isinstance(result, list | tuple) else None
         outputs = [
             (x, x.shape, x.stride(), x.dtype, self._spec_of(x), x.nbytes)
@@ -210,7 +201,7 @@ class PacedCard(Card):
         ]
         is_view = all(isinstance(x, torch.Tensor) for x in (args[0], result[0] if container else result))
         is_view = is_view and storage_of(outputs[0][0]) == storage_of(args[0])
-        return outputs, container, is_view, count_flops(name, args, kwargs) / FLOPS
+        return outputs, container, is_view, seconds
 
     def _copy(self, started, target, source, non_blocking=False):
         if type(target) is not PacedTensor and target.dtype == torch.int64:
@@ -218,8 +209,12 @@ class PacedCard(Card):
             self._num_downloads += 1
             first = self._num_downloads * 131 % (len(self._tokens) - target.numel())
             target.numpy()[:] = self._tokens[first : first + target.numel()]
-        if not self.capturing:
-            self._spend(started, OPERATOR_SECONDS)
+        seconds = moving_seconds(sum(x.inner.nbytes for x in (target, source) if type(x) is PacedTensor))
+        if self.capturing:
+            self.capturing.steps.append(Step("copy_", [], {}, seconds))
+        else:
+            self._spend(started, CALL_SECONDS)
+            self._enqueue(seconds)
         return target
 
     def _spend(self, started, seconds):
@@ -259,7 +254,7 @@ class PacedCard(Card):
             self._timed.popleft()
 
     def record(self, event):
-        self._spend(perf_counter(), OPERATOR_SECONDS)
+        self._spend(perf_counter(), CALL_SECONDS)
         self._settle()
         event.position = event.stream.launched
         event.seconds = self._settled_at if event.position <= event.stream.done else None
@@ -279,34 +274,27 @@ class PacedCard(Card):
         METER.pack_into(self._meter, 0, self._busy, self._overrun)
 
     def wait_event(self, stream, event):
-        kernels.require(self.query(event), "the paced card cannot hold one stream for another")
-        self._spend(perf_counter(), OPERATOR_SECONDS)
+        require(self.query(event), "the paced card cannot hold one stream for another")
+        self._spend(perf_counter(), CALL_SECONDS)
 
     def replay(self, graph):
         started = perf_counter()
-        if not hasattr(graph, "layers"):
-            self._cost(graph)
-        self._spend(started, OPERATOR_SECONDS)
-        if not graph.layers:
-            self._enqueue(graph.num_bytes / BYTES_PER_SECOND)
+        if not hasattr(graph, "price"):
+            graph.price = GraphPrice(graph.steps)
+        self._spend(started, CALL_SECONDS)
+        if not (graph.takes_updates and graph.price.num_layers):
+            self._enqueue(self._graph_seconds(graph, graph.price.kv_lengths, parts=1))
 
-    def _cost(self, graph):
-        """A decode step reads its weights and KV. A graph without attention (sampling) reads its inputs."""
-        attentions = [args for name, args in graph.steps if name == ATTENTION]
-        graph.layers = len(attentions)
-        read = [args[1] for name, args in graph.steps if name == "linear"]
-        graph.num_bytes = sum(x.nbytes for x in (read or tensors_in([args for _, args in graph.steps])))
-        graph.token_bytes = sum(2 * math.prod(args[1].shape[2:]) * args[1].itemsize for args in attentions)
-
-    def _layer_seconds(self, graph, kv_lengths):
-        num_bytes = graph.num_bytes + graph.token_bytes * sum(kv_lengths)
-        return (STEP_SECONDS + num_bytes / BYTES_PER_SECOND) / graph.layers
+    def _graph_seconds(self, graph, kv_lengths, parts):
+        """Of each of the graph's equal `parts`."""
+        return graph.price.seconds(kv_lengths) / parts
 
     def update(self, graph, values):
         """A layer's share of the step cannot start before its update."""
         started = perf_counter()
-        layer_seconds = self._layer_seconds(graph, values["actual_seq_lengths_kv"])
-        for _ in range(graph.layers):
+        num_layers = graph.price.num_layers
+        layer_seconds = self._graph_seconds(graph, values["actual_seq_lengths_kv"], parts=num_layers)
+        for _ in range(num_layers):
             self._spend(started, LAYER_UPDATE_SECONDS)
             started = perf_counter()
             self._enqueue(layer_seconds)

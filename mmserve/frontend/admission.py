@@ -44,7 +44,15 @@ class Admission:
             return await asyncio.wrap_future(running)
         finally:
             # Deferred, so that the caller can `hold` its new pixels before the next turn is granted.
-            running.add_done_callback(lambda _: loop.is_closed() or loop.call_soon_threadsafe(self._end_turn))
+            if running.done():
+                loop.call_soon(self._end_turn)  # spares the system call that wakes a loop from another thread
+            else:
+                running.add_done_callback(
+                    lambda _: loop.is_closed() or loop.call_soon_threadsafe(self._end_turn)
+                )
+
+    def use_one_thread_fewer(self) -> None:
+        self._idle_threads -= 1
 
     def hold(self, num_bytes: int) -> None:
         self._free_bytes -= num_bytes

@@ -64,6 +64,9 @@ class Frontend:
         """Returns once the model is loaded and warm."""
         self._loop = asyncio.get_running_loop()
         info = await self._supervisor.load()
+        if info.is_asynchronous and 1 < count_cores() <= MAX_POOL_THREADS:
+            # The card idles whenever the device thread has to wait for a core.
+            self._admission.use_one_thread_fewer()
         preprocessor = await asyncio.to_thread(Preprocessor, info, self._config)
         # Compiles the chat template now. If it refuses messages, a real request will report that.
         prepare = partial(preprocessor.prepare, 0, Chat([Message("user", ["."])]), Options())

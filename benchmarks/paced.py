@@ -7,8 +7,6 @@ The server is the real one, in another process; only the card is modelled (tests
 
 import argparse
 import asyncio
-import base64
-import io
 import json
 import os
 import random
@@ -25,62 +23,24 @@ from statistics import median
 from typing import Any
 from unittest import mock
 
+import psutil
 import uvloop
-from PIL import Image, ImageDraw, ImageFont
 
+from benchmarks.paced_requests import (
+    MINERU_OPTIONS,
+    REPORT_OPTIONS,
+    Body,
+    crop_requests,
+    document_requests,
+    page_request,
+)
 from benchmarks.shapes import DOCUMENT_MODELS, write_shapes
 from tests.support.servers import MMSERVE, Server, serving
 
 STAND_IN = Path(__file__).parent.parent / "tests" / "backends" / "npu" / "stand_in"
-A4_AT_200_DPI = (1654, 2339)
-REPORT_OPTIONS = {"temperature": 0, "top_p": 0.8, "top_k": 20, "skip_special_tokens": False}
-MINERU_OPTIONS = {
-    "temperature": 0,
-    "presence_penalty": 1.0,
-    "frequency_penalty": 0.05,
-    "no_repeat_ngram_size": 100,
-}
 TEXT = re.compile(rb'"(content|text)": ?"[^"]')
-Body = dict[str, Any]
-
-
-def draw_page(seed: int) -> Image.Image:
-    """Text from edge to edge, so that no two tiles are equal and none is encoded for free."""
-    rng = random.Random(seed)
-    font = ImageFont.load_default(28)
-    page = Image.new("RGB", A4_AT_200_DPI, "white")
-    for top in range(60, page.height - 60, 40):
-        line = "".join(rng.choices("etaoin shrdlu cmfwyp ", k=115))
-        ImageDraw.Draw(page).text((80, top), line, "black", font)
-    return page
-
-
-def image_request(image: Image.Image, text: str, options: Body) -> Body:
-    file = io.BytesIO()
-    image.save(file, "PNG", compress_level=3)
-    url = "data:image/png;base64," + base64.b64encode(file.getvalue()).decode()
-    content = [{"type": "image_url", "image_url": {"url": url}}, {"type": "text", "text": text}]
-    return {"messages": [{"role": "user", "content": content}], **options}
-
-
-def page_request(model: str, seed: int, options: Body) -> Body:
-    if model == "mineru2.5":  # its client shrinks a page for the layout step
-        return image_request(draw_page(seed).resize((1036, 1036)), "\nLayout Detection:", options)
-    return image_request(draw_page(seed), "<image>\nDocument Parsing:", options)
-
-
-def crop_requests(count: int) -> list[Body]:
-    """One to four lines of a page at 200 dpi, of any width, each answered in 10 to 90 tokens."""
-    rng = random.Random(0)
-    page = draw_page(0)
-    bodies = []
-    for _ in range(count):
-        left = rng.randrange(200)
-        top = rng.randrange(2000)
-        crop = page.crop((left, top, left + rng.randint(150, 1400), top + rng.randint(30, 160)))
-        options = MINERU_OPTIONS | {"max_tokens": rng.randint(10, 90)}
-        bodies.append(image_request(crop, "\nText Recognition:", options))
-    return bodies
+# Stages that follow one another, each of requests that are sent together.
+Job = list[list[Body]]
 
 
 def encode(body: Body) -> bytes:
@@ -116,6 +76,10 @@ class Rig:
     def read_meter(self) -> tuple[float, ...]:
         return struct.unpack("dd", self.meter.read_bytes())
 
+    def cpu_seconds(self) -> float:
+        times = psutil.Process(self.server.process.pid).cpu_times()
+        return times.user + times.system
+
     def one_stream(self, body: Body, num_tokens: int, repeats: int = 5) -> dict[str, float]:
         requests = [encode(body | {"stream": True, "max_tokens": num_tokens}) for _ in range(repeats)]
         firsts, rests = zip(*(uvloop.run(send(self.server, request)) for request in requests), strict=True)
@@ -124,16 +88,22 @@ class Rig:
         return {"tok/s": (num_tokens - 1) / median(rests), "first token ms": 1000 * median(firsts)}
 
     def load(self, bodies: list[Body], in_flight: int) -> dict[str, float]:
+        return self.run([[[body]] for body in bodies], in_flight, unit="requests")
+
+    def run(self, jobs: list[Job], in_flight: int, unit: str) -> dict[str, float]:
         """Figures cover the whole run, from the first byte sent to the last received."""
-        requests = iter([encode(body) for body in bodies])
+        queue = iter([[[encode(body) for body in stage] for stage in job] for job in jobs])
+        num_requests = sum(len(stage) for job in jobs for stage in job)
 
         async def client() -> None:
-            for request in requests:
-                await send(self.server, request)
+            for job in queue:
+                for stage in job:
+                    await asyncio.gather(*(send(self.server, request) for request in stage))
 
         async def clients() -> None:
             await asyncio.gather(*(client() for _ in range(in_flight)))
 
+        cpu_seconds = self.cpu_seconds()
         before = self.server.metrics()
         busy, overrun = self.read_meter()
         started = time.perf_counter()
@@ -143,10 +113,11 @@ class Rig:
         replayed, eager = (grown.get(f"decode_tokens_total:{mode}", 0) for mode in ("replay", "eager"))
         return {
             "seconds": seconds,
-            "requests/s": len(bodies) / seconds,
+            f"{unit}/s": len(jobs) / seconds,
             "tok/s": grown["generation_tokens_total"] / seconds,
             "device busy %": 100 * (self.read_meter()[0] - busy) / seconds,
             "replayed %": 100 * replayed / (replayed + eager),
+            "server CPU ms a request": 1000 * (self.cpu_seconds() - cpu_seconds) / num_requests,
             "captures": grown["graph_captures"],
             "reserved bytes grown": grown["device_reserved_bytes"],
             "stand-in overrun s": self.read_meter()[1] - overrun,
@@ -160,8 +131,9 @@ def paced(model: str, *flags: str, command: list[str] = MMSERVE) -> Iterator[Rig
         meter.write_bytes(bytes(16))
         # The self-check needs values, which the paced card does not compute.
         flags = ("--device", "npu", "--load-format", "dummy", "--no-self-check", *flags)
+        path = os.pathsep.join(filter(None, [str(STAND_IN), os.environ.get("PYTHONPATH")]))
         with (
-            mock.patch.dict(os.environ, PYTHONPATH=str(STAND_IN), STAND_IN_METER=str(meter)),
+            mock.patch.dict(os.environ, PYTHONPATH=path, STAND_IN_METER=str(meter)),
             serving(write_shapes(model, Path(folder)), *flags, command=command) as server,
         ):
             yield Rig(server, meter)
@@ -182,6 +154,12 @@ def crops(model: str, *flags: str) -> dict[str, float]:
     bodies = crop_requests(1500)
     with paced(model, *flags) as rig:
         return rig.load(bodies, in_flight=100)
+
+
+def documents(model: str, *flags: str) -> dict[str, float]:
+    jobs = [[[page.layout], page.crops] for page in document_requests(16)]
+    with paced(model, *flags) as rig:
+        return rig.run(jobs * 8, in_flight=32, unit="pages")
 
 
 def first_pass(model: str, *flags: str) -> dict[str, float]:
@@ -207,6 +185,7 @@ def cpu(model: str, *flags: str) -> dict[str, float]:
 
 SCENARIOS = {
     "stream": stream,
+    "stream-updated": lambda model, *flags: stream(model, "--decode-graphs", "updated", *flags),
     "stream-no-graphs": lambda model, *flags: stream(model, "--no-graphs", *flags),
     "pages": pages,
     "pages-streamed": lambda model, *flags: pages(model, *flags, stream=True),
@@ -215,6 +194,7 @@ SCENARIOS = {
         model, "--no-overlap", *flags, command=[sys.executable, "-m", "benchmarks.paced_serial"]
     ),
     "crops": crops,
+    "documents": documents,
     "first-pass": first_pass,
     "cpu": cpu,
 }
@@ -224,13 +204,13 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("scenarios", metavar="SCENARIO", nargs="*", help=", ".join(SCENARIOS))
     parser.add_argument(
-        "--model", choices=DOCUMENT_MODELS, help="default: mineru2.0, and mineru2.5 for crops"
+        "--model", choices=DOCUMENT_MODELS, help="default: mineru2.0, and mineru2.5 for crops and documents"
     )
     args = parser.parse_args(own.split())
     if unknown := set(args.scenarios) - set(SCENARIOS):
         parser.error(f"no scenario is called {', '.join(unknown)}")
     for name in args.scenarios or SCENARIOS:
-        shapes = args.model or ("mineru2.5" if name == "crops" else "mineru2.0")
+        shapes = args.model or ("mineru2.5" if name in ("crops", "documents") else "mineru2.0")
         figures = SCENARIOS[name](shapes, *server_flags.split())
         label = "measured" if name == "cpu" else f"simulated, {shapes}"
         print(

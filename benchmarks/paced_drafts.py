@@ -14,7 +14,8 @@ from statistics import median
 from huggingface_hub import hf_hub_download
 
 from benchmarks.beside_peer import THREE
-from benchmarks.paced import image_request, paced
+from benchmarks.paced import paced
+from benchmarks.paced_requests import image_request
 from mmserve.cli import main as cli
 from mmserve.documents.pages.document import read_pages
 from mmserve.runtime.sampler import Sampler

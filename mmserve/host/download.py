@@ -4,7 +4,6 @@ The hub's client downloads on threads that cannot be stopped, and that Python wa
 So the download runs in a child process, which can be killed.
 """
 
-from functools import partial
 from multiprocessing.connection import Connection
 from typing import Any
 
@@ -17,11 +16,17 @@ from mmserve.host.child import Child
 POLL_SECONDS = 0.1
 
 
+class HiddenProgress(tqdm):
+    """A class, because older releases of the hub's client call its class methods."""
+
+    def __init__(self, *arguments: Any, **options: Any) -> None:
+        super().__init__(*arguments, **options | {"disable": True})  # type: ignore[no-untyped-call]
+
+
 def download_snapshot(repository: str, **options: Any) -> str:
     """As `snapshot_download`, with its errors. A snapshot that is already cached starts no process."""
-    no_progress_bar: Any = partial(tqdm, disable=True)
     try:
-        files = snapshot_download(repository, dry_run=True, tqdm_class=no_progress_bar, **options)
+        files = snapshot_download(repository, dry_run=True, tqdm_class=HiddenProgress, **options)
     except DryRunError as hub_error:
         try:
             return str(snapshot_download(repository, local_files_only=True, **options))

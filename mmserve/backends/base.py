@@ -99,6 +99,10 @@ class Backend(ABC):
     def linear(self, weight: Tensor, bias: Tensor | None = None) -> Layer:
         """For the decoder, which mostly multiplies a few rows and is bound by reading the weights."""
 
+    def precise_linear(self, weight: Tensor, bias: Tensor | None = None) -> Layer:
+        """A `linear` whose rounding errors would reach the reply most directly, so it is never quantised."""
+        return self.linear(weight, bias)
+
     @abstractmethod
     def summing_linear(self, weight: Tensor) -> SummingLayer:
         """A linear layer whose inputs are divided between the ranks."""

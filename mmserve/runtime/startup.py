@@ -57,7 +57,7 @@ def shapes_of(model: Model) -> ModelShapes:
 
 def choose_decode_graphs(config: EngineConfig, backend: Backend) -> None:
     """Where a device has both kinds, the user may rule one out. Otherwise the runner times them."""
-    if Operation.MASKED_DECODE in backend.ladders:
+    if backend.captures(Operation.MASKED_DECODE):
         if config.decode_graphs == "masked":
             backend.stop_capturing(Operation.DECODE_ATTENTION)
         elif config.decode_graphs == "updated":

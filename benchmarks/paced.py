@@ -1,4 +1,4 @@
-"""Speed of the `npu` back end on the paced stand-in. Every figure but `cpu` is SIMULATED.
+"""Speed of the `npu` back end on the paced stand-in. Every figure is SIMULATED.
 
 python -m benchmarks.paced [SCENARIO ...] [--model mineru2.0] [-- more flags for mmserve serve]
 
@@ -170,19 +170,6 @@ def first_pass(model: str, *flags: str) -> dict[str, float]:
         return rig.load(bodies, in_flight=256)
 
 
-def cpu(model: str, *flags: str) -> dict[str, float]:
-    """Not paced: what HTTP and the engine cost a token, around a model that costs next to nothing."""
-    with tempfile.TemporaryDirectory() as folder:
-        sizes = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "vocab_size": 4096}
-        config = {"model_type": "llama", "num_attention_heads": 1, "max_position_embeddings": 4096, **sizes}
-        (write_shapes(model, Path(folder)) / "config.json").write_text(json.dumps(config))
-        # A word each token, and no drafts, so that every token is a step and an event of its own.
-        body = {"prompt": [1000], "temperature": 0, "logit_bias": {"1000": 100}}
-        flags = ("--device", "cpu", "--load-format", "dummy", "--no-drafts", "--no-loop-guard", *flags)
-        with serving(folder, *flags) as server:
-            return Rig(server, Path(os.devnull)).one_stream(body, 2000)
-
-
 SCENARIOS = {
     "stream": stream,
     "stream-updated": lambda model, *flags: stream(model, "--decode-graphs", "updated", *flags),
@@ -196,7 +183,6 @@ SCENARIOS = {
     "crops": crops,
     "documents": documents,
     "first-pass": first_pass,
-    "cpu": cpu,
 }
 
 if __name__ == "__main__":
@@ -212,9 +198,8 @@ if __name__ == "__main__":
     for name in args.scenarios or SCENARIOS:
         shapes = args.model or ("mineru2.5" if name in ("crops", "documents") else "mineru2.0")
         figures = SCENARIOS[name](shapes, *server_flags.split())
-        label = "measured" if name == "cpu" else f"simulated, {shapes}"
         print(
-            f"{name} ({label}):",
+            f"{name} (simulated, {shapes}):",
             ", ".join(f"{key} {value:.5g}" for key, value in figures.items()),
             flush=True,
         )

@@ -16,6 +16,7 @@ from mmserve import Engine, EngineError, LoadError
 from mmserve.backends import create_backend
 from mmserve.backends.npu.backend import NpuBackend
 from mmserve.config import EngineConfig
+from mmserve_vision.encoder import Encoder
 from tests.backends.npu.parity import assert_close, metric
 from tests.models.test_families import CONVERSATIONS as FAMILY_CONVERSATIONS
 from tests.runtime.test_parity import CONVERSATIONS
@@ -36,6 +37,7 @@ from tests.support.servers import MMSERVE
     ],
     ids=str,
 )
+@pytest.mark.schemas
 async def test_batches_match_transformers(npu_engine, npu_vlm, npu_oracle, settings):
     async with npu_engine(npu_vlm, **settings) as engine:
         await asyncio.gather(
@@ -138,6 +140,25 @@ async def test_a_small_image_waits_only_while_streams_outnumber_it(npu_engine, n
         await other.aclose()
         assert (await small).usage.completion_tokens == 1
         await stream.aclose()
+
+
+async def test_decode_leaves_the_card_to_a_backlog_of_images(npu_engine, npu_vlm, card, monkeypatch):
+    """No slice ends until one has been waited for. That must happen while the stream is still running."""
+    monkeypatch.setattr("mmserve_vision.encoder.MAX_SLICES_IN_FLIGHT", 1)
+    slices = replace(NpuBackend.tuning.slices, units=1)
+    monkeypatch.setattr(NpuBackend, "tuning", replace(NpuBackend.tuning, slices=slices, vision_budgets=(8,)))
+    async with npu_engine(npu_vlm, drafts=False, loop_guard=False) as engine:
+        stream = engine.stream(CONVERSATIONS[0], max_tokens=400, ignore_eos=True)
+        await anext(stream)
+        waits = []
+        wait = Encoder.wait
+        monkeypatch.setattr(
+            Encoder, "wait", lambda encoder: waits.append(metric(engine, "requests_running")) or wait(encoder)
+        )
+        monkeypatch.setattr(card, "query", lambda event: event.position <= event.stream.done or bool(waits))
+        await engine.chat(CONVERSATIONS[1], max_tokens=1)
+        await stream.aclose()
+    assert waits[0] == 2
 
 
 async def test_nothing_is_captured_or_reserved_after_ready(npu_engine, npu_vlm):

@@ -87,6 +87,7 @@ async def test_a_decode_step_is_four_calls_and_a_wait(npu_engine, text_oracle, c
 
 
 @pytest.mark.parametrize("rung", [Rung.BSH_MASK, Rung.TND_BIAS, Rung.BSH_BIAS])
+@pytest.mark.schemas
 async def test_drafts_grow_through_a_capacity_without_updates(
     npu_engine, npu_vlm, npu_oracle, card, monkeypatch, launches, rung
 ):
@@ -150,6 +151,7 @@ async def test_a_bucket_that_outgrows_the_cache_has_no_masked_graph(
 
 
 @pytest.mark.parametrize("kv_write", [Rung.FUSED, Rung.SCATTER])
+@pytest.mark.schemas
 async def test_nan_reaches_neither_a_neighbour_nor_the_next_owner_of_its_blocks(
     npu_engine, text_oracle, monkeypatch, launches, kv_write
 ):

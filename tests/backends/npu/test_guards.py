@@ -6,6 +6,8 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+pytestmark = pytest.mark.schemas
+
 ATTENTION = "npu_fused_infer_attention_score"
 
 

@@ -47,6 +47,7 @@ async def test_a_driver_that_cannot_capture_still_serves(npu_engine, npu_vlm, np
         assert metric(engine, "decode_tokens_total", mode="eager") == 7
 
 
+@pytest.mark.schemas
 def test_the_kv_write_follows_the_installed_schema(card, stand_in):
     """2.7.1 and 2.9.0 lack the argument."""
     has_mode = "cache_mode" in stand_in.SCHEMAS["npu_scatter_pa_kv_cache"]

@@ -22,6 +22,7 @@ def npu(**settings):
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+@pytest.mark.schemas
 def test_every_rung_agrees(card, dtype):
     backend = npu(dtype=dtype)
     ladders = {name: ladder for name, ladder in backend.ladders.items() if name not in BETWEEN_RANKS}

@@ -79,9 +79,9 @@ class Decoder:
         count = self._shard.num_logits
         vocab_size = self.vocab_size
         if group.size == 1:
-            return self._backend.linear(weight)
+            return self._backend.precise_linear(weight)
         rows = weight[group.rank * count :][:count]
-        linear = self._backend.linear(F.pad(rows, (0, 0, 0, count - len(rows))))
+        linear = self._backend.precise_linear(F.pad(rows, (0, 0, 0, count - len(rows))))
         return lambda x: group.join_columns(linear(x))[:, :vocab_size]
 
     def _load_layer(self, weights: Weights) -> DecoderLayer:
@@ -108,9 +108,9 @@ class Decoder:
                 for part in parts
             ]
 
-        def fuse(*linears: Any) -> Layer:
+        def fuse(*linears: Any) -> tuple[Tensor, Tensor | None]:
             matrices, biases = zip(*linears, strict=True)
-            return backend.linear(torch.cat(matrices), None if biases[0] is None else torch.cat(biases))
+            return torch.cat(matrices), None if biases[0] is None else torch.cat(biases)
 
         def head_norm(name: str) -> Norm:
             return backend.rms_norm(
@@ -118,27 +118,29 @@ class Decoder:
             )
 
         weights.skip("self_attn.rotary_emb.")  # old checkpoints store the frequencies
+        qkv = fuse(
+            projection("q", spec.num_heads, rotary=True),
+            projection("k", spec.num_kv_heads, rotary=True),
+            projection("v", spec.num_kv_heads, rotary=False),
+        )
+        gate_up = fuse(
+            *(
+                own_outputs(f"mlp.{name}_proj", spec.mlp_width, 1, has_bias=spec.has_mlp_bias)
+                for name in ("gate", "up")
+            )
+        )
         out, out_bias = own_inputs(
             "self_attn.o_proj", spec.num_heads * spec.head_dim, has_bias=spec.has_out_bias
         )
         down, down_bias = own_inputs("mlp.down_proj", spec.mlp_width, has_bias=spec.has_mlp_bias)
         return DecoderLayer(
             attention_norm=backend.rms_norm(weights.take("input_layernorm.weight", spec.width), spec.eps),
-            qkv=fuse(
-                projection("q", spec.num_heads, rotary=True),
-                projection("k", spec.num_kv_heads, rotary=True),
-                projection("v", spec.num_kv_heads, rotary=False),
-            ),
+            qkv=backend.precise_linear(*qkv),
             qk_norms=(head_norm("q"), head_norm("k")) if spec.has_qk_norms else None,
             out=out,
             out_bias=out_bias,
             mlp_norm=backend.rms_norm(weights.take("post_attention_layernorm.weight", spec.width), spec.eps),
-            gate_up=fuse(
-                *(
-                    own_outputs(f"mlp.{name}_proj", spec.mlp_width, 1, has_bias=spec.has_mlp_bias)
-                    for name in ("gate", "up")
-                )
-            ),
+            gate_up=backend.linear(*gate_up),
             down=down,
             down_bias=down_bias,
         )

@@ -34,6 +34,10 @@ class CompiledBackend(CpuBackend):
     def linear(self, weight: Tensor, bias: Tensor | None = None) -> Layer:
         return self.bulk_linear(weight, bias)
 
+    def precise_linear(self, weight: Tensor, bias: Tensor | None = None) -> Layer:
+        products = Products.EXACT if self._products is Products.INT8 else self._products
+        return PackedLinear(self._library, self._memory, products, weight, bias)
+
     def summing_linear(self, weight: Tensor) -> SummingLayer:
         if self.group.size > 1:
             return super().summing_linear(weight)

@@ -21,7 +21,7 @@ from mmserve.backends.torch_layers import QUICK_GELU_SLOPE
 from mmserve_vision.kernels import Activation, Layer, Norm
 
 NOT_COMPILED = (
-    "the CPU kernels are not built, so a page takes about twice as long; "
+    "the CPU kernels are not built, so a page takes about 1.6 times as long; "
     "install a C compiler (gcc or clang), and then mmserve again"
 )
 # oneDNN compiles a kernel for each new row count, in about 0.4 ms, which a smaller matrix never wins back.

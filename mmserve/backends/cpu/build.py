@@ -62,4 +62,4 @@ def build(folder: Path = LIBRARIES) -> list[Path]:
 
 
 if __name__ == "__main__":
-    sys.exit(0 if build(*map(Path, sys.argv[1:])) else 1)
+    sys.exit(len(build(*map(Path, sys.argv[1:]))) < len(INSTRUCTION_SETS))

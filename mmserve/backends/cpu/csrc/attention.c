@@ -70,7 +70,8 @@ INLINE void weigh_scores(Softmax *softmax, Tile *scores, int num_tiles, int row,
     for (int i = 0; i < PANEL; i++) peaks[i] = softmax->peak;
     for (int tile = 0; tile < num_tiles; tile++) {
 #pragma omp simd
-        for (int i = 0; i < PANEL; i++) peaks[i] = scores[tile].at[row][i] > peaks[i] ? scores[tile].at[row][i] : peaks[i];
+        for (int i = 0; i < PANEL; i++)
+            peaks[i] = scores[tile].at[row][i] > peaks[i] ? scores[tile].at[row][i] : peaks[i];
     }
     // A new peak is rare after the first block, and testing for one is cheaper than finding it.
     int has_new_peak = 0;
@@ -101,7 +102,10 @@ static void attend_queries(const Attention *attention, int sequence, int kv_head
     int head_dim = attention->head_dim;
     int group = attention->heads / attention->kv_heads;
     int head_tiles = divide_up(head_dim, PANEL);
-    Tile queries[head_tiles], outputs[head_tiles], scores[BLOCK_TILES], sums;
+    Tile queries[head_tiles];
+    Tile outputs[head_tiles];
+    Tile scores[BLOCK_TILES];
+    Tile sums;
     Softmax softmax[TILE_ROWS];
     float *out[TILE_ROWS];
     int num_keys = 0;
@@ -124,14 +128,16 @@ static void attend_queries(const Attention *attention, int sequence, int kv_head
         int count = min_int(BLOCK_SIZE, num_keys - start);
         int num_tiles = divide_up(count, PANEL);
         for (int tile = 0; tile < num_tiles; tile++)
-            multiply_tile(FLOAT32_BY_FLOAT32, rows, head_dim, queries, keys + tile * head_dim * PANEL, &scores[tile]);
+            multiply_tile(FLOAT32_BY_FLOAT32, rows, head_dim, queries, keys + tile * head_dim * PANEL,
+                          &scores[tile]);
         for (int row = 0; row < rows; row++)
             weigh_scores(&softmax[row], scores, num_tiles, row, softmax[row].num_keys - start);
         for (int tile = 0; tile < head_tiles; tile++) {
             multiply_tile(FLOAT32_BY_FLOAT32, rows, count, scores, values + tile * BLOCK_SIZE * PANEL, &sums);
             for (int row = 0; row < rows; row++)
                 for (int i = 0; i < PANEL; i++)
-                    outputs[tile].at[row][i] = outputs[tile].at[row][i] * softmax[row].decay + sums.at[row][i];
+                    outputs[tile].at[row][i] =
+                        outputs[tile].at[row][i] * softmax[row].decay + sums.at[row][i];
         }
     }
     for (int row = 0; row < rows; row++) {
@@ -145,7 +151,8 @@ static void attend_queries(const Attention *attention, int sequence, int kv_head
 }
 
 static int count_queries(const Attention *attention, int sequence) {
-    return (attention->starts[sequence + 1] - attention->starts[sequence]) * (attention->heads / attention->kv_heads);
+    return (attention->starts[sequence + 1] - attention->starts[sequence]) *
+           (attention->heads / attention->kv_heads);
 }
 
 static int count_tasks(const Attention *attention, int sequence) {
@@ -160,19 +167,22 @@ static void attend_tile(const void *context, int task) {
     int num_queries = count_queries(attention, sequence);
     int tiles = divide_up(num_queries, TILE_ROWS);
     int first_query = task % tiles * TILE_ROWS;
-    attend_queries(attention, sequence, task / tiles, first_query, min_int(TILE_ROWS, num_queries - first_query));
+    attend_queries(attention, sequence, task / tiles, first_query,
+                   min_int(TILE_ROWS, num_queries - first_query));
 }
 
 void attend(Team *team, const Attention *attention) {
     parallel_for(team, divide_up(attention->starts[attention->sequences], PANEL), store_tokens, attention);
     int tasks = 0;
-    for (int sequence = 0; sequence < attention->sequences; sequence++) tasks += count_tasks(attention, sequence);
+    for (int sequence = 0; sequence < attention->sequences; sequence++)
+        tasks += count_tasks(attention, sequence);
     parallel_for(team, tasks, attend_tile, attention);
 }
 
 int64_t attention_cost(const Attention *attention) {
     int64_t keys = 0;
-    for (int token = 0; token < attention->starts[attention->sequences]; token++) keys += attention->last_keys[token];
+    for (int token = 0; token < attention->starts[attention->sequences]; token++)
+        keys += attention->last_keys[token];
     return 2 * keys * attention->heads * attention->head_dim;
 }
 

@@ -2,7 +2,8 @@
 // It follows runtime/sampler.py, which is its oracle.
 #include "internal.h"
 
-// Searches sum or compare this many values at once, and look at single ones only in the run that has the answer.
+// Searches sum or compare this many values at once, and look at single ones only in the run that has the
+// answer.
 #define RUN 256
 
 INLINE float penalise(const Choice *choice, int row, float score, float count, float in_prompt) {
@@ -54,7 +55,8 @@ typedef struct {
 
 // Of the weights that are above `low`.
 static Measure measure_above(int count, const float *weights, float low) {
-    float number = 0, mass = 0;
+    float number = 0;
+    float mass = 0;
 #pragma omp simd reduction(+ : number, mass)
     for (int i = 0; i < count; i++) {
         number += weights[i] > low ? 1.0f : 0.0f;
@@ -100,7 +102,8 @@ static float filter_floor(const Choice *choice, int row, const float *weights, f
     int size = choice->vocab_size;
     float top_k = choice->top_k[row];
     float floor = 0;
-    if (top_k < size) floor = find_floor(keep_between(size, weights, 0, INFINITY, candidates), candidates, BY_COUNT, top_k);
+    if (top_k < size)
+        floor = find_floor(keep_between(size, weights, 0, INFINITY, candidates), candidates, BY_COUNT, top_k);
     if (choice->top_p[row] < 1) {
         int count = keep_between(size, weights, nextafterf(floor, 0), INFINITY, candidates);
         // Tokens that tie with the k-th are kept, but only k count towards top-p.
@@ -155,7 +158,8 @@ static void choose_place(const void *context, int place) {
     else
         memcpy(scores, logits, size * sizeof(float));
     for (int i = 0; i < choice->num_bans; i++)
-        if (choice->bans[i] >= start && choice->bans[i] < start + size) choice->scores[choice->bans[i]] = -INFINITY;
+        if (choice->bans[i] >= start && choice->bans[i] < start + size)
+            choice->scores[choice->bans[i]] = -INFINITY;
     int best = argmax(size, scores);
     bool samples = choice->temperature[place / choice->width] > 0 && isfinite(scores[best]);
     choice->tokens[place] = samples ? sample(choice, place, scores, best) : best;

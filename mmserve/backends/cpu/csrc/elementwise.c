@@ -4,19 +4,22 @@
 #define ROWS_PER_TASK 16
 #define QUICK_GELU_SLOPE 1.702f
 #define SQRT_2_OVER_PI 0.797884561f
+#define GELU_CUBIC 0.044715f
+#define MAX_EXPONENT 126  // of a power of 2 that stays finite
 #define SQRT_HALF 0.707106781f
 
 // x * sigmoid(gate)
 INLINE float gated(float x, float gate) {
     float exponent = -LOG2_E * gate;
-    return x / (1 + power_of_2(exponent > 126 ? 126 : exponent));
+    return x / (1 + power_of_2(exponent > MAX_EXPONENT ? MAX_EXPONENT : exponent));
 }
 
 // By the complementary error function of Abramowitz and Stegun, 7.1.26, which is within 1.5e-7.
 INLINE float gelu(float x) {
     float z = fabsf(x) * SQRT_HALF;
     float t = 1 / (1 + 0.3275911f * z);
-    float series = t * (0.254829592f + t * (-0.284496736f + t * (1.421413741f + t * (-1.453152027f + t * 1.061405429f))));
+    float series = t * (0.254829592f +
+                        t * (-0.284496736f + t * (1.421413741f + t * (-1.453152027f + t * 1.061405429f))));
     float tail = 0.5f * series * power_of_2(-LOG2_E * z * z);
     return x * (x < 0 ? tail : 1 - tail);
 }
@@ -30,7 +33,7 @@ void activate(Activation activation, int count, float *x) {
             break;
         case GELU_TANH:  // (1 + tanh(u)) / 2 is sigmoid(2 * u)
             for (int i = 0; i < count; i++)
-                x[i] = gated(x[i], 2 * SQRT_2_OVER_PI * x[i] * (1 + 0.044715f * x[i] * x[i]));
+                x[i] = gated(x[i], 2 * SQRT_2_OVER_PI * x[i] * (1 + GELU_CUBIC * x[i] * x[i]));
             break;
         case QUICK_GELU:
             for (int i = 0; i < count; i++) x[i] = gated(x[i], QUICK_GELU_SLOPE * x[i]);
@@ -72,32 +75,35 @@ typedef struct {
     const float *residual;
     const float *gate_up;
     float *out;
-} Rows;
+} RowsCall;
 
 static void norm_rows(const void *context, int task) {
-    const Rows *job = context;
-    for (int row = task * ROWS_PER_TASK; row < min_int(job->rows, (task + 1) * ROWS_PER_TASK); row++) {
-        int64_t at = (int64_t)row * job->width;
-        norm_row(job->norm, job->x + at, job->residual ? job->residual + at : NULL, job->out + at);
+    const RowsCall *call = context;
+    for (int row = task * ROWS_PER_TASK; row < min_int(call->rows, (task + 1) * ROWS_PER_TASK); row++) {
+        int64_t at = (int64_t)row * call->width;
+        norm_row(call->norm, call->x + at, call->residual ? call->residual + at : NULL, call->out + at);
     }
 }
 
 static void swiglu_rows(const void *context, int task) {
-    const Rows *job = context;
-    for (int row = task * ROWS_PER_TASK; row < min_int(job->rows, (task + 1) * ROWS_PER_TASK); row++) {
-        int64_t at = (int64_t)row * job->width;
-        swiglu_row(job->width, job->gate_up + 2 * at, job->out + at);
+    const RowsCall *call = context;
+    for (int row = task * ROWS_PER_TASK; row < min_int(call->rows, (task + 1) * ROWS_PER_TASK); row++) {
+        int64_t at = (int64_t)row * call->width;
+        swiglu_row(call->width, call->gate_up + 2 * at, call->out + at);
     }
 }
 
-static void run_rows(Task *task, const Rows *job) {
-    run_tasks((int64_t)job->rows * job->width * ELEMENTWISE_COST, divide_up(job->rows, ROWS_PER_TASK), task, job);
+static void run_rows(Task *task, const RowsCall *call) {
+    run_tasks((int64_t)call->rows * call->width * ELEMENTWISE_COST, divide_up(call->rows, ROWS_PER_TASK),
+              task, call);
 }
 
 void mm_norm(const Norm *norm, int rows, float *x, const float *residual, float *out) {
-    run_rows(norm_rows, &(Rows){.rows = rows, .width = norm->width, .norm = norm, .x = x, .residual = residual, .out = out});
+    run_rows(norm_rows,
+             &(RowsCall){
+                 .rows = rows, .width = norm->width, .norm = norm, .x = x, .residual = residual, .out = out});
 }
 
 void mm_swiglu(int rows, int width, const float *gate_up, float *out) {
-    run_rows(swiglu_rows, &(Rows){.rows = rows, .width = width, .gate_up = gate_up, .out = out});
+    run_rows(swiglu_rows, &(RowsCall){.rows = rows, .width = width, .gate_up = gate_up, .out = out});
 }

@@ -1,17 +1,17 @@
 // The library's interface. Python reads this file through cffi, so it has no includes and no conditionals.
 // No kernel allocates: the caller owns every buffer. Activations are float32, in row-major order.
 
-#define BLOCK_SIZE 128     // tokens in a block of the KV cache
-#define ROTATION_UNIT 64   // an int8 layer's inputs are padded to a multiple of this
-#define NOT_A_NUMBER -1    // stands for the token where the logits are not finite
+#define BLOCK_SIZE 128    // tokens in a block of the KV cache
+#define ROTATION_UNIT 64  // an int8 layer's inputs are padded to a multiple of this
+#define NOT_A_NUMBER -1   // stands for the token where the logits are not finite
 
 // What this build was compiled for.
 
 typedef struct {
     bool is_supported;  // by this CPU; if not, no other function may be called
     bool has_bfloat16;
-    int panel;          // outputs that one tile computes
-    int tile_rows;      // rows that one tile computes
+    int panel;      // outputs that one tile computes
+    int tile_rows;  // rows that one tile computes
 } Features;
 
 Features mm_features(void);

@@ -63,16 +63,16 @@ typedef struct {
     float *x;
     int8_t *out;
     float *scales;
-} Quantizing;
+} QuantizeCall;
 
 static void quantize_weights(const void *context, int row) {
-    const Quantizing *job = context;
-    int64_t start = (int64_t)row * job->width;
-    rotate_row(job->width, job->x + start);
-    job->scales[row] = quantize_row(job->width, job->x + start, 0, (uint8_t *)job->out + start);
+    const QuantizeCall *call = context;
+    int64_t start = (int64_t)row * call->width;
+    rotate_row(call->width, call->x + start);
+    call->scales[row] = quantize_row(call->width, call->x + start, 0, (uint8_t *)call->out + start);
 }
 
 void mm_quantize(int rows, int width, float *x, int8_t *out, float *scales) {
-    Quantizing job = {.width = width, .x = x, .out = out, .scales = scales};
-    run_tasks((int64_t)rows * width * ELEMENTWISE_COST, rows, quantize_weights, &job);
+    QuantizeCall call = {.width = width, .x = x, .out = out, .scales = scales};
+    run_tasks((int64_t)rows * width * ELEMENTWISE_COST, rows, quantize_weights, &call);
 }

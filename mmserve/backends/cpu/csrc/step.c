@@ -1,7 +1,8 @@
 // A decode step, from token ids to the next ones. It follows models/decoder.py, which is its oracle.
 #include "internal.h"
 
-// With few rows, a product is bound by reading its weights, each of which costs about this many multiply-adds.
+// With few rows, a product is bound by reading its weights, each of which costs about this many
+// multiply-adds.
 #define MIN_COST_PER_WEIGHT 2
 
 static int count_tokens(const Step *step) { return step->choice.rows * step->choice.width; }
@@ -90,7 +91,8 @@ static void run_step(Team *team, const void *context) {
 void mm_decode(const Step *step) {
     const Decoder *decoder = step->decoder;
     const Layer *layer = decoder->layers;
-    int64_t layer_weights = layer->qkv.outputs + layer->out.inputs + layer->gate_up.outputs + layer->down.inputs;
+    int64_t layer_weights =
+        layer->qkv.outputs + layer->out.inputs + layer->gate_up.outputs + layer->down.inputs;
     int64_t weights = (decoder->num_layers * layer_weights + decoder->head.outputs) * decoder->norm.width;
     int64_t products = weights * max_int(count_tokens(step), MIN_COST_PER_WEIGHT);
     run_team(products + decoder->num_layers * attention_cost(&step->attention), run_step, step);

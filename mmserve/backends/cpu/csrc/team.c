@@ -27,7 +27,9 @@ struct Team {
 
 static void (*enter_openmp)(void (*)(void *), void *, unsigned, unsigned);
 
-void mm_use_threads(void (*parallel)(void (*)(void *), void *, unsigned, unsigned)) { enter_openmp = parallel; }
+void mm_use_threads(void (*parallel)(void (*)(void *), void *, unsigned, unsigned)) {
+    enter_openmp = parallel;
+}
 
 // Runs one task or, if there is none, waits a moment. `spins` counts the waits in a row.
 static void work_or_wait(Team *team, int *spins) {

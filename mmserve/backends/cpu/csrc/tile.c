@@ -1,5 +1,5 @@
 // The inner loop of every product, in linear layers and in attention: a few rows times one panel of weights.
-// It is the only file that names an instruction set. The compiler vectorises the others.
+// It is the only kernel with intrinsics. The compiler vectorises the others.
 #if defined(__AVX2__)
 #include <immintrin.h>
 #endif
@@ -61,7 +61,8 @@ INLINE Ints add_int8_products(Ints sums, Words inputs, Words weights) {
 #elif defined(__AVX512F__)
     // `maddubs` takes one unsigned factor, so the weights' signs move to the inputs. Pairs then fit 16 bits.
     __m512i x = (__m512i)inputs;
-    __m512i signed_x = _mm512_mask_sub_epi8(x, _mm512_movepi8_mask((__m512i)weights), _mm512_setzero_si512(), x);
+    __m512i signed_x =
+        _mm512_mask_sub_epi8(x, _mm512_movepi8_mask((__m512i)weights), _mm512_setzero_si512(), x);
     __m512i pairs = _mm512_maddubs_epi16(_mm512_abs_epi8((__m512i)weights), signed_x);
     return sums + (Ints)_mm512_madd_epi16(pairs, _mm512_set1_epi16(1));
 #elif defined(__AVX2__)
@@ -77,12 +78,15 @@ INLINE Ints add_int8_products(Ints sums, Words inputs, Words weights) {
 INLINE Floats add_products(Product product, Floats sums, Words inputs, Words weights) {
 #if defined(__AVX512BF16__)
     if (product == BFLOAT16_BY_BFLOAT16) return _mm512_dpbf16_ps(sums, (__m512bh)inputs, (__m512bh)weights);
+#else
+    (void)product;
 #endif
     return sums + (Floats)inputs * (Floats)weights;
 }
 
 // `product` and `rows` are constants wherever this is inlined, so the sums stay in registers.
-INLINE void multiply(Product product, int rows, int depth, const Tile *inputs, const Words *panel, Tile *out) {
+INLINE void multiply(Product product, int rows, int depth, const Tile *inputs, const Words *panel,
+                     Tile *out) {
     // Two sets, of which one is used: a cast of the sums inside the loop would cost a move each time.
     Floats sums[TILE_ROWS][2] = {0};
     Ints int_sums[TILE_ROWS][2] = {0};
@@ -113,20 +117,31 @@ INLINE void multiply(Product product, int rows, int depth, const Tile *inputs, c
     }
 }
 
-#define ROWS_CASE(count) \
-    case count:          \
+#define ROWS_CASE(count)                                                              \
+    case count:                                                                       \
         if (count <= TILE_ROWS) multiply(product, count, depth, inputs, panel, sums); \
         break;
 
-INLINE void multiply_rows(Product product, int rows, int depth, const Tile *inputs, const void *panel, Tile *sums) {
+INLINE void multiply_rows(Product product, int rows, int depth, const Tile *inputs, const void *panel,
+                          Tile *sums) {
     switch (rows) {
-        ROWS_CASE(1) ROWS_CASE(2) ROWS_CASE(3) ROWS_CASE(4) ROWS_CASE(5) ROWS_CASE(6)
-        ROWS_CASE(7) ROWS_CASE(8) ROWS_CASE(9) ROWS_CASE(10) ROWS_CASE(11) ROWS_CASE(12)
+        ROWS_CASE(1)
+        ROWS_CASE(2)
+        ROWS_CASE(3)
+        ROWS_CASE(4)
+        ROWS_CASE(5)
+        ROWS_CASE(6)
+        ROWS_CASE(7)
+        ROWS_CASE(8)
+        ROWS_CASE(9)
+        ROWS_CASE(10)
+        ROWS_CASE(11)
+        ROWS_CASE(12)
     }
 }
 
-#define PRODUCT_CASE(name) \
-    case name:             \
+#define PRODUCT_CASE(name)                                     \
+    case name:                                                 \
         multiply_rows(name, rows, depth, inputs, panel, sums); \
         break;
 

@@ -8,8 +8,11 @@ import argparse
 import asyncio
 import json
 import random
+import re
+import subprocess
 import time
 from collections import defaultdict
+from difflib import SequenceMatcher
 from itertools import pairwise
 from pathlib import Path
 from statistics import median
@@ -23,11 +26,17 @@ from tests.support.servers import serving
 
 THREE = ["multi_page", "amt_handbook_sample", "mathfuncs"]
 FOUR = [*THREE, "code_and_formula"]
+SCANS = ["ocr_test", "small_page_size"]
+INT8 = ("--quantization", "int8")
 # (measure, numerator, denominator)
 RATIOS = [
     ("seconds", "page: peer", "page: image only"),
     ("seconds", "page: peer", "page: text layer"),
+    ("seconds", "page: peer", "page: int8"),
+    ("seconds", "page: peer q8", "page: int8"),
     ("first_token", "page: image only", "page: peer"),
+    ("first_token", "first token: openvino", "first token: int8"),
+    ("decode", "page: no drafts", "page: peer"),
     ("decode", "page: image only", "page: peer"),
     ("decode", "page: text layer", "page: peer"),
     ("first_token", "page: second question", "page: image only"),
@@ -40,6 +49,12 @@ RATIOS = [
 ]
 
 
+def words_alike(text, reference):
+    """From 0 to 1, in order, and without the markup, which holds the boxes."""
+    ours, theirs = (re.sub(r"<[^<>]*>", " ", each).split() for each in (text, reference))
+    return SequenceMatcher(None, ours, theirs, autojunk=False).ratio()
+
+
 class Comparison:
     def __init__(self, args):
         self.args = args
@@ -48,8 +63,8 @@ class Comparison:
     def page(self, name):
         return next(read_pages(self.args.pages / f"{name}.pdf"))
 
-    def body(self, name, predict=False, **fields):
-        [body] = inputs.page_bodies([self.page(name)], 1, DOCTAGS_PROMPT, predict, self.rng)
+    def body(self, name, *, predict=False, **fields):
+        [body] = inputs.page_bodies([self.page(name)], 1, DOCTAGS_PROMPT, predict=predict, rng=self.rng)
         # The reference image exactly, so that both servers write the same text; the salt keeps it fresh.
         body["messages"][0]["content"][0]["image_url"]["url"] = png_url(self.page(name).image)
         return {**body, "temperature": 0, "max_tokens": 4096, "repeat_penalty": 1.0, **fields}
@@ -87,10 +102,15 @@ class Comparison:
             figures["equals_reference"] = all(
                 t.text == r["text"] for t, r in zip(timings, references, strict=True)
             )
+            figures["words_alike"] = words_alike(first.text, references[0]["text"])
         self.record(label, case, **figures)
 
     def pages(self):
-        with serving(REAL_MODEL) as ours:
+        with (
+            serving(REAL_MODEL) as ours,
+            serving(REAL_MODEL, "--no-drafts") as undrafted,
+            serving(REAL_MODEL, *INT8) as quantised,
+        ):
             for name in self.args.names or THREE:
                 plain = self.body(name)
                 self.measure("page: image only", name, ours.url, [plain], names=[name])
@@ -104,6 +124,40 @@ class Comparison:
                 self.measure(
                     "page: text layer", name, ours.url, [self.body(name, predict=True)], names=[name]
                 )
+                self.measure("page: no drafts", name, undrafted.url, [plain], names=[name])
+                self.measure("page: int8", name, quantised.url, [self.body(name, predict=True)], names=[name])
+                if self.args.peer_q8:
+                    self.measure("page: peer q8", name, self.args.peer_q8, [plain], names=[name])
+
+    def words(self):
+        """How far int8 and bfloat16 stray from the exact text, on the scans too."""
+        for label, flags in (("int8", INT8), ("bfloat16", ("--dtype", "bfloat16"))):
+            with serving(REAL_MODEL, *flags) as ours:
+                for name in self.args.names or [*FOUR, *SCANS]:
+                    self.measure(
+                        f"words: {label}", name, ours.url, [self.body(name, predict=True)], names=[name]
+                    )
+
+    def openvino(self):
+        """OpenVINO needs its own release of transformers, so it runs in another Python."""
+        names = self.args.names or THREE
+        command = [
+            self.args.openvino,
+            Path(__file__).with_name("openvino_peer.py"),
+            REAL_MODEL,
+            DOCTAGS_PROMPT,
+        ]
+        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+        with subprocess.Popen(command, **pipes) as peer, serving(REAL_MODEL, *INT8) as ours:
+
+            def time_peer(name):
+                print(self.args.pages / f"{name}.png", file=peer.stdin, flush=True)
+                return float(peer.stdout.readline())
+
+            time_peer(names[0])  # it compiles on its first request
+            for name in names:
+                self.record("first token: openvino", name, first_token=time_peer(name))
+                self.measure("first token: int8", name, ours.url, [self.body(name, max_tokens=1)])
 
     def sparse(self):
         with serving(REAL_MODEL) as ours:
@@ -151,6 +205,9 @@ class Comparison:
                 self.record("launch: ready", case, seconds=time.perf_counter() - started)
                 for number, bodies in enumerate(passes):
                     self.measure(f"launch: {'later' if number else 'first'} pass", case, ours.url, bodies)
+            started = time.perf_counter()
+            with serving(REAL_MODEL, "--max-num-seqs", "512"):
+                self.record("launch: ready for 512", case, seconds=time.perf_counter() - started)
 
 
 def paired_ratios(entries, measure, above, below):
@@ -195,14 +252,20 @@ def report(log):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument(
-        "sections", nargs="+", choices=["pages", "sparse", "four", "drafts", "launch", "report"]
+        "sections",
+        nargs="+",
+        choices=["pages", "sparse", "four", "words", "openvino", "drafts", "launch", "report"],
     )
     parser.add_argument(
         "--pages", type=Path, required=True, help="folder with NAME.pdf and reference/NAME.json"
     )
     parser.add_argument("--peer", default="http://127.0.0.1:8101")
+    parser.add_argument("--peer-q8", help="the same peer with 8-bit weights, for the `pages` section")
+    parser.add_argument(
+        "--openvino", metavar="PYTHON", help="one with optimum-intel, for the `openvino` section"
+    )
     parser.add_argument("--log", type=Path, default=Path("beside_peer.jsonl"))
-    parser.add_argument("--names", nargs="+", help="pages for the `pages` section")
+    parser.add_argument("--names", nargs="+", help="pages for the `pages`, `words` and `openvino` sections")
     parser.add_argument("--repeats", type=int, default=3)
     args = parser.parse_args()
     for section in args.sections:

@@ -41,7 +41,9 @@ def freshen(image: Image, rng: random.Random) -> Image:
     return image
 
 
-def page_bodies(pages: list[Page], count: int, prompt: str, predict: bool, rng: random.Random) -> list[Body]:
+def page_bodies(
+    pages: list[Page], count: int, prompt: str, *, predict: bool, rng: random.Random
+) -> list[Body]:
     bodies = []
     for page in islice(cycle(pages), count):
         image = {"type": "image_url", "image_url": {"url": png_url(freshen(page.image, rng))}}

@@ -81,7 +81,7 @@ async def measure(
     for number in range(1, config.passes + 1):
         logger.info("pass %d of %d: %d requests, %d at once", number, config.passes, count, concurrency)
         if pages:
-            bodies = inputs.page_bodies(pages, count, config.prompt, config.prediction, rng)
+            bodies = inputs.page_bodies(pages, count, config.prompt, predict=config.prediction, rng=rng)
         else:
             bodies = inputs.text_bodies(count, config.input_len, rng)
         # Every pass has the same arrival times, or they could not be compared.

@@ -39,7 +39,7 @@ def test_bench_with_pages_gets_nothing_from_the_cache(server, tmp_path):
         encodes.append(server.metrics()["stage_seconds_count:encode"])
     assert encodes[1] > encodes[0]
     first, second = inputs.page_bodies(
-        inputs.load_pages([SAMPLE_PDF], None), 2, "read", True, random.Random(0)
+        inputs.load_pages([SAMPLE_PDF], None), 2, "read", predict=True, rng=random.Random(0)
     )
     assert first["messages"] != second["messages"] and first["cache_salt"] != second["cache_salt"]
     assert first["prediction"]["content"].startswith("Reading a Page")

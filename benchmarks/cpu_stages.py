@@ -30,7 +30,7 @@ def seconds(work, repeats):
 
 def time_vision(model, backend):
     [tile] = model.tower.prepare(sample_image(), {"do_image_splitting": False}).tiles
-    shape = model.tower.vit_shape
+    shape = model.tower.vit.shape
     patches = torch.tensor(tile.patches)
     whole = seconds(lambda: list(model.tower.encode(patches, [tile.grid])), 5)
     q, k, v = torch.randn(len(patches), 3, shape.num_heads, shape.width // shape.num_heads).unbind(1)

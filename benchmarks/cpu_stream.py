@@ -31,7 +31,7 @@ REPEATS = 5
 
 
 async def tokens_per_second(url, options):
-    body = {"messages": [{"role": "user", "content": "hi"}], "max_tokens": NUM_TOKENS, "ignore_eos": True}
+    body = {"prompt": "hi", "max_tokens": NUM_TOKENS, "ignore_eos": True}
     async with connect(url, None) as client:
         [timing] = await load.run_pass(client, [body | options], 1, None, random.Random())
     assert timing.num_tokens == NUM_TOKENS, timing.error

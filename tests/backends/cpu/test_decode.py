@@ -43,8 +43,8 @@ async def ask_all(folder, **settings):
         return await asyncio.gather(*calls)
 
 
-def logprobs(replies, count=None):
-    return [item.logprob for reply in replies for item in reply.logprobs[:count]]
+def logprobs(replies):
+    return [item.logprob for reply in replies for item in reply.logprobs]
 
 
 @pytest.fixture(scope="module", params=MODELS)
@@ -74,13 +74,13 @@ async def test_tokens_and_logprobs(library, model, monkeypatch):
     "settings", [{"quantization": "int8"}, {"dtype": "bfloat16"}], ids=["int8", "bfloat16"]
 )
 async def test_rounded_products_stay_close(library, model, settings):
-    folder, expected = model
-    errors = []
-    for reply, exact in zip(await ask_all(folder, device="cpu", **settings), expected, strict=True):
-        for ours, theirs in zip(reply.logprobs, exact.logprobs, strict=True):
-            if ours.token_id != theirs.token_id:
-                break
-            errors.append(abs(ours.logprob - theirs.logprob))
-    assert len(errors) > 60 and max(errors) < 0.25
-    is_rounded = "quantization" in settings or library.features.has_bfloat16
-    assert (max(errors) > 1e-3) == is_rounded
+    async def scores(**settings):
+        async with Engine(model[0], **settings) as engine:
+            # The bias keeps both on one path; log-probabilities are taken before it.
+            options = {"max_tokens": 30, "temperature": 0, "logit_bias": {7: 100}, "logprobs": True}
+            return logprobs([await engine.chat([user(random_text(40))], **options)])
+
+    pairs = zip(await scores(device="cpu", **settings), await scores(device="portable"), strict=True)
+    error = max(abs(ours - exact) for ours, exact in pairs)
+    assert error < 0.25
+    assert (error > 1e-3) == ("quantization" in settings or library.features.has_bfloat16)

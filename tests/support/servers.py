@@ -1,5 +1,6 @@
 """Real server processes, on loopback."""
 
+import os
 import socket
 import subprocess
 import sys
@@ -10,7 +11,9 @@ from dataclasses import dataclass, field
 import httpx
 from prometheus_client.parser import text_string_to_metric_families
 
-MMSERVE = [sys.executable, "-m", "mmserve"]
+# Commands and servers may run in another environment than the tests and their oracle.
+PYTHON = os.environ.get("MMSERVE_TEST_PYTHON", sys.executable)
+MMSERVE = [PYTHON, "-m", "mmserve"]
 
 
 @dataclass

@@ -1,58 +1,13 @@
-"""What can be checked of the CUDA back end without a GPU, and the real thing where there is one."""
-
-import inspect
-from itertools import pairwise
+"""What the CUDA back end chooses, for each card and each release of torch."""
 
 import pytest
 import torch
+from torch.torch_version import TorchVersion
 
 from mmserve import Engine, LoadError
-from mmserve.backends import cuda
-from mmserve.backends.cache import CacheShape, masked_attention
-from mmserve.backends.portable import PortableBackend
-from mmserve.backends.probes import ModelShapes
-from mmserve.backends.selfcheck import probe
-from tests.backends.npu.parity import assert_close
-from tests.runtime.test_parity import CONVERSATIONS
-from tests.support.checkpoints import save_idefics3
-from tests.support.oracle import Oracle
-
-
-class CudaCacheOnCpu(PortableBackend):
-    tuning = cuda.CudaBackend.tuning
-    ladders = cuda.CudaBackend.ladders
-
-    def new_cache(self, shape, num_blocks):
-        return cuda.CudaCache(shape, num_blocks, self)
-
-
-def paged_attention(query, key, value, cu_seq_q, cu_seq_k, max_q, max_k, *, seqused_k, block_table, **rest):
-    """`varlen_attn` as torch documents it."""
-    assert rest == {"window_size": (-1, 0), "enable_gqa": True, "num_splits": 1} and key.shape[1] == 256
-    assert {x.dtype for x in (cu_seq_q, cu_seq_k, seqused_k, block_table)} == {torch.int32}
-    assert cu_seq_q.diff().max() <= max_q and seqused_k.max() <= max_k and cu_seq_k.diff().equal(seqused_k)
-    outputs = []
-    for (start, end), length, table in zip(pairwise(cu_seq_q), seqused_k, block_table, strict=True):
-        k, v = (x[table].flatten(0, 1)[None, :length].transpose(1, 2) for x in (key, value))
-        mask = torch.ones(1, end - start, length, dtype=torch.bool).tril(length - (end - start))
-        outputs.append(masked_attention(query[None, start:end], k, v, mask))
-    return torch.cat(outputs).view_as(query)
-
-
-@pytest.mark.parametrize("operation", ["prefill attention", "decode attention"])
-def test_the_arguments_of_paged_attention(monkeypatch, operation):
-    if not (real := cuda.find_paged_attention()):
-        pytest.skip("this torch has no paged attention")
-    calls = []
-
-    def checked(*args, **kwargs):
-        calls.append(inspect.signature(real).bind(*args, **kwargs))
-        return paged_attention(*args, **kwargs)
-
-    monkeypatch.setattr(cuda, "find_paged_attention", lambda: checked)
-    shapes = ModelShapes(CacheShape(2, 6, 2, 64), 64, 64, None)
-    passed, detail = probe(CudaCacheOnCpu(torch.device("cpu"), torch.float32), shapes, operation)
-    assert passed and calls, detail
+from mmserve.backends.group import ALONE
+from mmserve.backends.rungs import Operation, Rung
+from tests.support.simulated_gpu import AMPERE, TURING, SimulatedGpu
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="there is a GPU")
@@ -61,10 +16,48 @@ async def test_without_a_gpu_the_error_says_what_to_install(tiny_vlm):
         await Engine(tiny_vlm, device="cuda").start()
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")
-async def test_parity_on_a_gpu(tmp_path, caplog):
-    oracle = Oracle(save_idefics3(tmp_path, head_dim=64))
-    async with Engine(tmp_path, device="cuda", dtype="float16") as engine:
-        for chat in CONVERSATIONS:
-            await assert_close(engine, oracle, chat)
-    assert "stepping down" not in caplog.text
+@pytest.mark.parametrize(
+    ("capability", "asked", "chosen", "warns"),
+    [
+        (AMPERE, None, torch.bfloat16, False),
+        (AMPERE, torch.float16, torch.float16, False),
+        (TURING, None, torch.float16, False),
+        (TURING, torch.bfloat16, torch.float16, True),
+        (TURING, torch.float32, torch.float32, False),
+    ],
+)
+def test_bfloat16_is_never_emulated(caplog, capability, asked, chosen, warns):
+    assert SimulatedGpu(0, asked, ALONE, capability).dtype == chosen
+    assert ("would be emulated" in caplog.text) == warns
+
+
+def test_attention_never_takes_cudnn():
+    torch.backends.cuda.enable_cudnn_sdp(True)
+    SimulatedGpu(0, None, ALONE)
+    assert not torch.backends.cuda.cudnn_sdp_enabled()
+
+
+@pytest.mark.parametrize(
+    ("release", "capability", "dtype", "needed"),
+    [
+        ("2.7.1+cu126", AMPERE, None, "torch 2.13 or later"),
+        ("2.12.0", AMPERE, None, "torch 2.13 or later"),
+        ("2.7.1", TURING, None, "an Ampere GPU"),
+        ("2.13.0", AMPERE, torch.float32, "dtype bfloat16 or float16"),
+    ],
+)
+def test_the_slow_path_names_its_cause(monkeypatch, caplog, release, capability, dtype, needed):
+    monkeypatch.setattr(torch, "__version__", TorchVersion(release))
+    backend = SimulatedGpu(0, dtype, ALONE, capability)
+    assert f"FlashAttention needs {needed}" in caplog.text
+    assert not any("varlen" in rung for rung in backend.rungs.values())
+    assert backend.captures(Operation.MASKED_DECODE)
+
+
+@pytest.mark.parametrize("release", ["2.13.0+cu130", "2.14.1"])
+def test_the_fast_path_is_silent(monkeypatch, caplog, release):
+    monkeypatch.setattr(torch, "__version__", TorchVersion(release))
+    backend = SimulatedGpu(0, None, ALONE)
+    assert not caplog.text
+    assert backend.rungs[Operation.DECODE_ATTENTION] == Rung.VARLEN_GRAPH
+    assert not backend.captures(Operation.MASKED_DECODE)

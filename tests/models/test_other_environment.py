@@ -1,7 +1,7 @@
 """The engine in the environment of MMSERVE_TEST_PYTHON, against this environment's transformers.
 
 The engine takes only configs and tokenizers from transformers, so it works on releases whose own models and
-image processors are no use as an oracle.
+image processors are no use as an oracle. Both environments need the same release of Pillow.
 """
 
 import json

@@ -1,7 +1,5 @@
 """The CPU back end on our C kernels. Tensors are float32, whatever the products are computed in."""
 
-from dataclasses import replace
-
 import torch
 from torch import Tensor
 
@@ -18,9 +16,6 @@ from mmserve_vision.kernels import Activation, Layer, Norm
 
 
 class CompiledBackend(CpuBackend):
-    # A tiny model's steps are quicker than a delivery, which takes the GIL from the device thread.
-    tuning = replace(CpuBackend.tuning, delivery_seconds=0.002)
-
     def __init__(self, library: Library, products: Products = Products.EXACT, group: Group = ALONE) -> None:
         super().__init__(torch.device("cpu"), torch.float32, group)
         self._library = library

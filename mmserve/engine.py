@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any, Self
 from PIL.Image import Image
 
 from mmserve.config import EngineConfig
+from mmserve.documents.client import ChatReply, StopCheck, collect_reply
 from mmserve.documents.formats.markups import ModelHints, choose_markup
 from mmserve.documents.pages.document import FileDocument, ImageDocument, parse_page_ranges
 from mmserve.documents.parser import collect_pages
@@ -92,12 +93,13 @@ class Engine:
         password: str | None = None,
         markup: str = "auto",
         prompt: str | None = None,
+        checks: bool = True,
         **options: Any,
     ) -> list[ParsedPage]:
         """The pages of a PDF or an image, as `mmserve parse` reads them. Raises `DocumentError`."""
         self._started().parse_options(options)  # so that a bad option raises, and does not flag every page
         chosen = choose_markup(markup, prompt, await asyncio.to_thread(checkpoint_hints, self._model))
-        reader = PageReader(self, chosen, prompt=prompt, options=options)
+        reader = PageReader(LocalModel(self), chosen, prompt=prompt, options=options, checks=checks)
         if isinstance(source, Image):
             return await collect_pages(
                 reader, await asyncio.to_thread(ImageDocument, source, chosen.resolution)
@@ -120,6 +122,18 @@ class Engine:
                 "the engine was started on another event loop; use it there, or use BlockingEngine"
             )
         return self._frontend
+
+
+class LocalModel:
+    """An engine, in the form in which the documents' code asks a model."""
+
+    def __init__(self, engine: Engine) -> None:
+        self._engine = engine
+
+    async def complete(
+        self, messages: Messages, options: Mapping[str, Any], should_stop: StopCheck
+    ) -> ChatReply:
+        return await collect_reply(self._engine.stream(messages, **options), should_stop)
 
 
 def checkpoint_hints(model: str) -> ModelHints:

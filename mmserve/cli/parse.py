@@ -1,7 +1,8 @@
 """`mmserve parse`, against a model in this process or at a URL."""
 
 import argparse
-from collections.abc import Coroutine
+from collections.abc import AsyncIterator, Coroutine
+from contextlib import asynccontextmanager
 from typing import Any
 
 from mmserve.cli.flags import settings
@@ -9,7 +10,7 @@ from mmserve.config import EngineConfig
 from mmserve.documents.batch.models import ModelSource, remote_source
 from mmserve.documents.batch.run import ParseRun
 from mmserve.documents.batch.settings import DEFAULT_MODEL, ParseConfig
-from mmserve.engine import Engine, checkpoint_hints
+from mmserve.engine import Engine, LocalModel, checkpoint_hints
 from mmserve.errors import DocumentError
 from mmserve.host.preflight import import_torch_npu
 
@@ -40,10 +41,18 @@ def local_source(name: str, config: EngineConfig) -> ModelSource:
     folder = Checkpoint(name).folder
     files = sorted(path for path in folder.iterdir() if path.is_file())
     stamps = [(path.name, path.stat().st_size, path.stat().st_mtime_ns) for path in files]
+
+    @asynccontextmanager
+    async def start() -> AsyncIterator[LocalModel]:
+        async with Engine(folder, **vars(config)) as engine:
+            yield LocalModel(engine)
+
     return ModelSource(
         hints=checkpoint_hints(name),
-        start=lambda: Engine(folder, **vars(config)),
+        start=start,
         # Other settings change only the speed, or whether a reply is cut off, which flags its page.
-        fingerprint=[stamps, resolve_dtype(config), config.load_format],
-        legacy_fingerprint=[stamps, "auto", config.load_format] if config.dtype == "auto" else None,
+        fingerprint=[stamps, resolve_dtype(config), config.load_format, *filter(None, [config.quantization])],
+        legacy_fingerprint=[stamps, "auto", config.load_format]
+        if config.dtype == "auto" and not config.quantization
+        else None,
     )

@@ -1,9 +1,14 @@
-"""What a page holds, in the same terms for every model. These are stored: see `store.FORMAT_VERSION`."""
+"""What a page holds, in the same terms for every model.
 
-from collections.abc import Iterable
+These are stored, and written as JSON. A new field needs a default, so that older stores still open.
+"""
+
+from enum import StrEnum
 from typing import Literal
 
 import msgspec
+
+from mmserve.documents.boxes import Box
 
 BlockType = Literal[
     "heading",
@@ -19,8 +24,25 @@ BlockType = Literal[
     "footer",
     "markdown",  # a reply without markup, kept as the model wrote it
 ]
-# Left, top, right and bottom, as fractions of the page.
-Box = tuple[float, float, float, float]
+MARGIN_TYPES = ("header", "footer")
+READING_VERSION = 2
+
+
+class Source(StrEnum):
+    MODEL = "model"
+    REREAD = "reread"  # the model, in a further request
+    TEXT_LAYER = "text_layer"
+
+
+class Correction(msgspec.Struct):
+    was: str
+    now: str
+
+
+class Hyperlink(msgspec.Struct):
+    url: str
+    start: int  # of its characters in the text
+    end: int
 
 
 class Cell(msgspec.Struct):
@@ -29,6 +51,13 @@ class Cell(msgspec.Struct):
     column: int
     row_span: int = 1
     column_span: int = 1
+    header: Literal["column", "row"] | None = None  # what it is the header of
+    links: list[Hyperlink] = []
+
+
+class PageStart(msgspec.Struct):
+    page: int
+    offset: int  # a character of the text, or a row of a table
 
 
 class Block(msgspec.Struct, omit_defaults=True):
@@ -39,6 +68,16 @@ class Block(msgspec.Struct, omit_defaults=True):
     language: str = ""  # of code
     cells: list[Cell] = []  # of a table
     file: str = ""  # of a saved figure, relative to the Markdown
+    depth: int = 0  # of a list item: how many items it lies under
+    label: str = ""  # a figure's class, such as bar_chart
+    source: Source = Source.MODEL
+    corrections: list[Correction] = []
+    links: list[Hyperlink] = []
+    # The rest is set when rendering, for a paragraph or a table that is in several parts.
+    pages: list[int] = []  # of all the parts
+    joined: "Block | None" = None  # on the first part: the whole
+    continuation: bool = False  # on the other parts
+    page_starts: list[PageStart] = []  # on the whole
 
 
 class Reading(msgspec.Struct):
@@ -47,9 +86,22 @@ class Reading(msgspec.Struct):
     blocks: list[Block] = []
     raw: list[str] = []  # the model's replies
     problems: list[str] = []
+    repairs: list[str] = []
+    rotation: int = 0  # degrees that the page was turned clockwise for the model
+    version: int = 1  # of the code that made the blocks: see READING_VERSION
 
 
-def make_box(corners: Iterable[str], scale: int) -> Box:
-    """Models sometimes swap corners or overshoot the page."""
-    x1, y1, x2, y2 = (min(int(value) / scale, 1.0) for value in corners)
-    return min(x1, x2), min(y1, y2), max(x1, x2), max(y1, y2)
+def table_rows(cells: list[Cell]) -> list[list[Cell]]:
+    """A row that is all covered from above is kept, empty."""
+    rows: list[list[Cell]] = [[] for _ in range(max((cell.row + 1 for cell in cells), default=0))]
+    for cell in cells:
+        rows[cell.row].append(cell)
+    return rows
+
+
+def table_text(cells: list[Cell]) -> str:
+    return "\n".join("\t".join(cell.text for cell in row) for row in table_rows(cells))
+
+
+def num_columns(cells: list[Cell]) -> int:
+    return max((cell.column + cell.column_span for cell in cells), default=0)

@@ -1,30 +1,56 @@
 """What this package needs of a model, and the requests that one page makes of it."""
 
 import asyncio
-from collections.abc import AsyncIterator, Mapping, Sequence
-from contextlib import asynccontextmanager
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Mapping, Sequence
+from contextlib import aclosing, asynccontextmanager
+from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 from PIL.Image import Image
 
-from mmserve.documents.blocks import Reading
+from mmserve.documents.blocks import Block
+from mmserve.documents.checks.evidence import Evidence
+from mmserve.documents.checks.loops import LoopDetector
 from mmserve.errors import EngineError, InvalidRequest
 
 Messages = Sequence[Mapping[str, Any]]
+# Given the reply so far, whether to abort it.
+StopCheck = Callable[[str], bool]
+LOOPED = "repeats itself; the model may have been in a loop"
+CUT_OFF = "was cut off, at the token limit or in a loop"
 
 
-class ChatReply(Protocol):
+@dataclass(kw_only=True)
+class ChatReply:
+    text: str
+    finish_reason: str | None  # None until it has ended
+
+
+class ChatModel(Protocol):
+    """All that this package knows of an engine or a server. The images in `messages` are PIL's."""
+
+    async def complete(
+        self, messages: Messages, options: Mapping[str, Any], should_stop: StopCheck
+    ) -> ChatReply: ...
+
+
+class ReplyPiece(Protocol):
     @property
     def text(self) -> str: ...
 
     @property
-    def finish_reason(self) -> str: ...
+    def finish_reason(self) -> str | None: ...
 
 
-class ChatModel(Protocol):
-    """An `Engine` or a `RemoteModel`. The images in `messages` are PIL's."""
-
-    async def chat(self, messages: Messages, **options: Any) -> ChatReply: ...
+async def collect_reply(pieces: AsyncGenerator[ReplyPiece, None], should_stop: StopCheck) -> ChatReply:
+    reply = ChatReply(text="", finish_reason=None)
+    async with aclosing(pieces):
+        async for piece in pieces:
+            reply.text += piece.text
+            reply.finish_reason = piece.finish_reason or reply.finish_reason
+            if not reply.finish_reason and should_stop(reply.text):
+                return ChatReply(text=reply.text, finish_reason="length")
+    return reply
 
 
 @asynccontextmanager
@@ -37,35 +63,72 @@ async def task_group() -> AsyncIterator[asyncio.TaskGroup]:
         raise failures.exceptions[0] from None
 
 
+@dataclass(kw_only=True)
+class Attempt:
+    """One reading of an image, which may take several requests."""
+
+    blocks: list[Block] = field(default_factory=list)
+    unfinished: list[Block] = field(default_factory=list)  # those of `blocks` that were cut off
+    raw: list[str] = field(default_factory=list)
+    cuts: list[str] = field(default_factory=list)  # why replies ended early, which a repair may make up for
+    failures: list[str] = field(default_factory=list)  # of requests, which only another run can mend
+
+
+@dataclass(kw_only=True)
+class UsableText:
+    text: str
+    is_whole: bool
+
+
 class PageClient:
-    """Sends one page's requests. It notes a failure in `reading`, so that one bad crop does not lose the page."""
+    """Sends one attempt's requests, and notes what goes wrong, so that one bad crop does not lose the page.
+
+    Given `evidence`, it stops a reply that loops and leaves the loop out.
+    """
 
     def __init__(
-        self, model: ChatModel, *, system: str, defaults: Mapping[str, Any], overrides: Mapping[str, Any]
+        self,
+        model: ChatModel,
+        *,
+        system: str,
+        defaults: Mapping[str, Any],
+        overrides: Mapping[str, Any],
+        evidence: Evidence | None,
     ) -> None:
-        self.reading = Reading()
+        self.attempt = Attempt()
         self._model = model
         self._system = system
         self._defaults = defaults
         self._overrides = overrides
+        self._evidence = evidence
 
-    async def request(self, image: Image, prompt: str, **options: Any) -> str:
+    async def request(self, image: Image, prompt: str, **options: Any) -> UsableText:
         content = [{"type": "image", "image": image}, {"type": "text", "text": prompt}]
         messages: list[dict[str, Any]] = [{"role": "system", "content": self._system}] if self._system else []
         messages.append({"role": "user", "content": content})
         options = {"temperature": 0, **self._defaults, **options, **self._overrides}
         options = {name: value for name, value in options.items() if value is not None}
+        attempt = self.attempt
         # Reserve a place, so that replies stay in the order of their requests.
-        index = len(self.reading.raw)
-        self.reading.raw.append("")
+        index = len(attempt.raw)
+        attempt.raw.append("")
+        loops = self._evidence and LoopDetector(self._evidence)
         try:
-            reply = await self._model.chat(messages, **options)
+            reply = await self._model.complete(
+                messages, options, loops.is_looping if loops else lambda _: False
+            )
         except (InvalidRequest, EngineError) as error:
-            self.reading.problems.append(f"failed: {error}")
-            return ""
-        if reply.finish_reason == "length":
-            self.reading.problems.append("was cut off, at the token limit or in a loop")
+            attempt.failures.append(f"failed: {error}")
+            return UsableText(text="", is_whole=False)
+        attempt.raw[index] = reply.text
+        is_cut = reply.finish_reason == "length"
+        if loops and (start := loops.loop_start(reply.text, is_cut=is_cut)) is not None:
+            attempt.cuts.append(LOOPED)
+            return UsableText(text=reply.text[:start], is_whole=False)
+        if is_cut:
+            attempt.cuts.append(CUT_OFF)
         elif reply.finish_reason != "stop":
-            self.reading.problems.append(f"was cut off by the server ({reply.finish_reason})")
-        self.reading.raw[index] = reply.text
-        return reply.text
+            attempt.failures.append(
+                f"was cut off by the server ({reply.finish_reason or 'no finish_reason'})"
+            )
+        return UsableText(text=reply.text, is_whole=reply.finish_reason == "stop")

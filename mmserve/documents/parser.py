@@ -8,6 +8,7 @@ from mmserve.documents.blocks import Reading
 from mmserve.documents.pages.document import Document, select_pages
 from mmserve.documents.reader import PageReader
 from mmserve.documents.render.report import ParsedPage
+from mmserve.documents.structure.annotate import Annotator
 from mmserve.errors import DocumentError
 
 # Enough to fill a batch; each holds a rendered page in memory.
@@ -46,7 +47,11 @@ async def collect_pages(
     """A document's pages in order, all kept in memory."""
     wanted = [(document, number) for number in select_pages(document, ranges)]
     pages = [page async for _, page in parse_pages(reader, wanted)]
-    return sorted(pages, key=lambda page: page.number)
+    pages.sort(key=lambda page: page.number)
+    annotator = await asyncio.to_thread(Annotator, document)
+    for page in pages:
+        await asyncio.to_thread(annotator.annotate, page.number, page.blocks)
+    return pages
 
 
 async def parse_page(reader: PageReader, document: Document, number: int) -> ParsedPage:

@@ -2,34 +2,22 @@
 
 import asyncio
 from collections.abc import Mapping
-from dataclasses import KW_ONLY, dataclass
-from itertools import groupby
+from dataclasses import KW_ONLY, dataclass, replace
+from functools import partial
 from typing import Any
 
-from mmserve.documents.blocks import Block, Reading
-from mmserve.documents.client import ChatModel, PageClient
-from mmserve.documents.formats import doctags, mineru
+from PIL.Image import Image
+
+from mmserve.documents.blocks import READING_VERSION, Reading
+from mmserve.documents.boxes import Box
+from mmserve.documents.checks.evidence import Evidence
+from mmserve.documents.client import Attempt, ChatModel, PageClient
 from mmserve.documents.formats.markups import Markup
+from mmserve.documents.formats.replies import ends_between_blocks, read_reply
 from mmserve.documents.pages.document import Page
-from mmserve.documents.pages.strips import sections
-
-# A model that escapes from a loop ends its reply normally, and leaves a run like this behind.
-LOOP_BLOCKS = 10
-LOOP_MIN_CHARACTERS = 20
-
-
-def read_reply(text: str) -> list[Block]:
-    """Detects the markup in the reply itself, since the user's prompt may change it."""
-    if mineru.BLOCK.search(text):
-        return list(mineru.read_mineru2(text))
-    if doctags.is_doctags(text):
-        return list(doctags.read_doctags(text))
-    return [Block("markdown", None, text.strip())] if text.strip() else []
-
-
-def has_loop(blocks: list[Block]) -> bool:
-    runs = groupby(block.text for block in blocks)
-    return any(len(text) >= LOOP_MIN_CHARACTERS and len(list(run)) >= LOOP_BLOCKS for text, run in runs)
+from mmserve.documents.pages.strips import cut_section, sections
+from mmserve.documents.pages.upright import turn_upright
+from mmserve.documents.repair import read_checked
 
 
 @dataclass
@@ -39,33 +27,62 @@ class PageReader:
     _: KW_ONLY
     prompt: str | None  # replaces the markup's own
     options: Mapping[str, Any]  # go with every request
+    checks: bool
 
     async def read(self, page: Page) -> Reading:
-        client = PageClient(
-            self.model, system=self.markup.system, defaults=self.markup.options, overrides=self.options
-        )
-        reading = client.reading
-        width, height = page.image.size
+        reading = Reading(version=READING_VERSION)
+        if self.checks:
+            page, reading.rotation = await asyncio.to_thread(turn_upright, page)
+        height = page.image.height
         spans = await asyncio.to_thread(sections, page.image)
+        is_strip = len(spans) > 1
         for top, bottom in spans:
-            image = page.image.crop((0, top, width, bottom)) if len(spans) > 1 else page.image
-            if len(spans) > 1 and len(set(image.convert("L").getextrema())) == 1:
+            section = cut_section(page, top, bottom) if is_strip else page
+            if is_strip and len(set(section.image.convert("L").getextrema())) == 1:
                 continue  # models invent text for a blank image
-            for block in await self._read_section(Page(page.number, image, page.text), client):
-                if block.box:
-                    left, upper, right, lower = block.box
-                    upper, lower = (round((top + y * (bottom - top)) / height, 6) for y in (upper, lower))
-                    block.box = left, upper, right, lower
-                reading.blocks.append(block)
-        if has_loop(reading.blocks):
-            reading.problems.append("repeats itself; the model may have been in a loop")
-        reading.problems = list(dict.fromkeys(reading.problems))
+            part = await self._read_section(section, has_margins=not is_strip)
+            for block in part.blocks:
+                if box := block.box:
+                    upper, lower = (
+                        round((top + y * (bottom - top)) / height, 6) for y in (box.top, box.bottom)
+                    )
+                    block.box = Box(box.left, upper, box.right, lower).turned(-reading.rotation)
+            reading.blocks += part.blocks
+            reading.raw += part.raw
+            reading.problems = list(dict.fromkeys(reading.problems + part.problems))
+            reading.repairs = list(dict.fromkeys(reading.repairs + part.repairs))
         return reading
 
-    async def _read_section(self, page: Page, client: PageClient) -> list[Block]:
+    async def _read_section(self, page: Page, *, has_margins: bool) -> Reading:
+        if not self.checks:
+            attempt = await self._attempt(page, None, page.image, {})
+            return Reading(blocks=attempt.blocks, raw=attempt.raw, problems=attempt.failures + attempt.cuts)
+        evidence = await asyncio.to_thread(Evidence, page, has_margins=has_margins)
+        return await read_checked(
+            evidence,
+            partial(self._attempt, page, evidence),
+            has_own_prompt=self.prompt is not None,
+            has_token_limit=self.options.get("max_tokens") is not None,
+        )
+
+    async def _attempt(
+        self, page: Page, evidence: Evidence | None, image: Image, sampling: Mapping[str, Any]
+    ) -> Attempt:
+        client = PageClient(
+            self.model,
+            system=self.markup.system,
+            defaults={**self.markup.options, **sampling},
+            overrides=self.options,
+            evidence=evidence,
+        )
         prompt = self.markup.prompt if self.prompt is None else self.prompt
         if prompt is None:
             from mmserve.documents.formats.two_steps import read_in_two_steps  # slow to import
 
-            return await read_in_two_steps(page, client)
-        return read_reply(await client.request(page.image, prompt, prediction=page.as_prediction()))
+            await read_in_two_steps(replace(page, image=image), client)
+            return client.attempt
+        reply = await client.request(image, prompt, prediction=page.as_prediction())
+        client.attempt.blocks = read_reply(reply.text)
+        if not reply.is_whole and not ends_between_blocks(reply.text):
+            client.attempt.unfinished = client.attempt.blocks[-1:]
+        return client.attempt

@@ -4,15 +4,16 @@ import asyncio
 import io
 import logging
 import random
-from itertools import count
-from typing import Any
+from collections.abc import AsyncGenerator, Awaitable, Callable, Mapping
+from contextlib import aclosing
+from typing import Any, TypeVar
 
 import httpx
 import msgspec
 import pybase64
 from PIL.Image import Image
 
-from mmserve.documents.client import Messages
+from mmserve.documents.client import ChatReply, Messages, StopCheck, collect_reply
 from mmserve.errors import DocumentError, EngineError
 
 logger = logging.getLogger(__name__)
@@ -23,6 +24,7 @@ FATAL_STATUSES = {401, 403, 404, 405}
 FIRST_WAIT_SECONDS = 0.5
 MAX_WAIT_SECONDS = 60
 MAX_REQUESTS = 256
+T = TypeVar("T")
 
 
 class RemoteMessage(msgspec.Struct):
@@ -30,17 +32,13 @@ class RemoteMessage(msgspec.Struct):
 
 
 class RemoteChoice(msgspec.Struct):
-    message: RemoteMessage
+    message: RemoteMessage | None = None  # of a whole reply
+    delta: RemoteMessage | None = None  # of a stream's event
     finish_reason: str | None = None
 
 
 class RemoteCompletion(msgspec.Struct):
     choices: list[RemoteChoice]
-
-
-class RemoteReply(msgspec.Struct):
-    text: str
-    finish_reason: str
 
 
 class ListedModel(msgspec.Struct):
@@ -73,7 +71,7 @@ def png_url(image: Image) -> str:
     return "data:image/png;base64," + pybase64.b64encode_as_string(file.getvalue())
 
 
-def encode_request(model: str, messages: Messages, options: dict[str, Any]) -> bytes:
+def encode_request(model: str, messages: Messages, options: Mapping[str, Any]) -> bytes:
     *earlier, last = messages
     content = [
         {"type": "image_url", "image_url": {"url": png_url(part["image"])}}
@@ -81,7 +79,8 @@ def encode_request(model: str, messages: Messages, options: dict[str, Any]) -> b
         else part
         for part in last["content"]
     ]
-    body = {"model": model, "messages": [*earlier, {**last, "content": content}], **options}
+    # Streamed, so that a loop can be stopped early.
+    body = {"model": model, "messages": [*earlier, {**last, "content": content}], "stream": True, **options}
     if size := body.pop("no_repeat_ngram_size", None):
         body.setdefault("vllm_xargs", {"no_repeat_ngram_size": size})
     return msgspec.json.encode(body)
@@ -91,13 +90,50 @@ def describe(response: httpx.Response) -> str:
     return f"HTTP {response.status_code}: {' '.join(response.text[:300].split())}"
 
 
+def decode_reply(data: bytes | str) -> ChatReply:
+    choices = msgspec.json.decode(data, type=RemoteCompletion).choices
+    choice = choices[0] if choices else RemoteChoice()  # an event that only counts tokens has none
+    message = choice.delta or choice.message or RemoteMessage()
+    return ChatReply(text=message.content or "", finish_reason=choice.finish_reason)
+
+
+async def reply_pieces(response: httpx.Response) -> AsyncGenerator[ChatReply, None]:
+    """Raises as a dropped connection does if the stream breaks off, so that the request is tried again."""
+    has_ended = False
+    unread = b""
+    # Not `aiter_lines`, which also splits at characters that a document may hold, such as U+2028.
+    async for chunk in response.aiter_bytes():
+        *lines, unread = (unread + chunk).split(b"\n")
+        for line in lines:
+            data = line.removeprefix(b"data:").strip()
+            if data == b"[DONE]":
+                return
+            if line.startswith(b"data:"):
+                try:
+                    piece = decode_reply(data)
+                except msgspec.DecodeError:
+                    raise httpx.ReadError(data[:300].decode(errors="replace")) from None
+                has_ended = has_ended or bool(piece.finish_reason)
+                yield piece
+    if not has_ended:
+        raise httpx.ReadError("the stream ended early")
+
+
 async def send(
-    client: httpx.AsyncClient, method: str, route: str, body: bytes | None = None, *, retries: int
-) -> httpx.Response:
-    for attempt in count():
+    client: httpx.AsyncClient,
+    request: httpx.Request,
+    read: Callable[[httpx.Response], Awaitable[T]],
+    *,
+    retries: int,
+) -> T:
+    """What `read` makes of the response. A connection that drops while it reads is tried again too."""
+    attempt = 0
+    while True:
         wait = FIRST_WAIT_SECONDS * 2 ** min(attempt, 10) * random.uniform(1, 1.5)
         try:
-            response = await client.request(method, route, content=body)
+            async with aclosing(await client.send(request, stream=True)) as response:
+                if response.status_code not in TRANSIENT_STATUSES or attempt == retries:
+                    return await read(response)
         except httpx.RequestError as error:
             reason = f"{type(error).__name__} {error}".strip()
             if attempt == retries:
@@ -108,30 +144,31 @@ async def send(
                     ) from None
                 raise EngineError(f"the server gave no reply ({reason})") from None
         else:
-            if response.status_code not in TRANSIENT_STATUSES or attempt == retries:
-                break
             reason = f"HTTP {response.status_code}"
             asked = response.headers.get("Retry-After", "")
             wait = max(wait, int(asked)) if asked.isdecimal() else wait
         logger.warning("%s; trying again in %.1f s", reason, wait := min(wait, MAX_WAIT_SECONDS))
         await asyncio.sleep(wait)
-    return response
+        attempt += 1
 
 
 async def find_model(client: httpx.AsyncClient, name: str | None, *, retries: int) -> ListedModel:
     """The model of that name, or the server's first. A server may answer to names that it does not list."""
-    response = await send(client, "GET", "/v1/models", retries=retries)
-    try:
-        listed = msgspec.json.decode(response.content, type=ModelList).data
-    except msgspec.DecodeError:
-        listed = []
-    if name:
-        return next((model for model in listed if model.id == name), ListedModel(name))
-    if not listed:
-        raise DocumentError(
-            f"{response.url} lists no model ({describe(response)}); check --url and --api-key, or give --model"
-        )
-    return listed[0]
+
+    async def read(response: httpx.Response) -> ListedModel:
+        try:
+            listed = msgspec.json.decode(await response.aread(), type=ModelList).data
+        except msgspec.DecodeError:
+            listed = []
+        if name:
+            return next((model for model in listed if model.id == name), ListedModel(name))
+        if not listed:
+            raise DocumentError(
+                f"{response.url} lists no model ({describe(response)}); check --url and --api-key, or give --model"
+            )
+        return listed[0]
+
+    return await send(client, client.build_request("GET", "/v1/models"), read, retries=retries)
 
 
 class RemoteModel:
@@ -141,16 +178,23 @@ class RemoteModel:
         self._retries = retries
         self._slots = asyncio.Semaphore(MAX_REQUESTS)
 
-    async def chat(self, messages: Messages, **options: Any) -> RemoteReply:
+    async def complete(
+        self, messages: Messages, options: Mapping[str, Any], should_stop: StopCheck
+    ) -> ChatReply:
+        async def read(response: httpx.Response) -> ChatReply:
+            if response.is_success and "text/event-stream" in response.headers.get("Content-Type", ""):
+                return await collect_reply(reply_pieces(response), should_stop)
+            data = await response.aread()
+            if response.status_code in FATAL_STATUSES:
+                raise DocumentError(
+                    f"the server said {describe(response)}; check --url, --model and --api-key"
+                )
+            try:
+                return decode_reply(data)
+            except msgspec.DecodeError:
+                raise EngineError(describe(response)) from None
+
         async with self._slots:
             body = await asyncio.to_thread(encode_request, self._name, messages, options)
-            response = await send(self._client, "POST", "/v1/chat/completions", body, retries=self._retries)
-        if response.status_code in FATAL_STATUSES:
-            raise DocumentError(f"the server said {describe(response)}; check --url, --model and --api-key")
-        try:
-            choice = msgspec.json.decode(response.content, type=RemoteCompletion).choices[0]
-        except (msgspec.DecodeError, IndexError):
-            raise EngineError(describe(response)) from None
-        return RemoteReply(
-            text=choice.message.content or "", finish_reason=choice.finish_reason or "no finish_reason"
-        )
+            request = self._client.build_request("POST", "/v1/chat/completions", content=body)
+            return await send(self._client, request, read, retries=self._retries)

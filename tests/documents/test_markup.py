@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 from markdown_it import MarkdownIt
 
 from mmserve.documents.blocks import Block, Reading
-from mmserve.documents.reader import read_reply
+from mmserve.documents.formats.replies import read_reply
 from mmserve.documents.render.markdown import page_markdown
 from mmserve.documents.render.report import page_html
 from tests.support.samples import noise_image
@@ -30,10 +30,10 @@ def mineru(name, text):
         (element("code", "<_C++_>vector<int> v; // ```"), "````c++\nvector<int> v; // ```\n````"),
         (element("text", "# 2 * $x_1 * y$ for $5 or $6"), r"\# 2 \* $x_1 * y$ for $5 or $6"),
         (element("checkbox_selected", "Yes"), "☒ Yes"),
-        (element("picture", "<logo>" + element("caption", "Figure 1")), "<!-- figure -->\n\nFigure 1"),
+        (element("picture", "<logo>" + element("caption", "Figure 1")), "<!-- figure: logo -->\n\nFigure 1"),
         (
             f"<ordered_list>{element('list_item', 'a')}{element('list_item', '7. b')}</ordered_list>",
-            "1. a\n7. b",
+            "1. a\n\n<!-- -->\n\n7. b",
         ),
         (f"<unordered_list>{element('list_item', '· a')}<list_item>cut o", "- a\n- cut o"),
         (element("inline", "<text>so</text><formula>x</formula>"), "so $x$"),

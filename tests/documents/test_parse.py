@@ -15,30 +15,11 @@ import pytest
 from PIL import Image, ImageDraw
 
 from mmserve.cli import main as cli
-from mmserve.documents import remote
 from mmserve.documents.pages.document import read_pages
 from tests.support.checkpoints import tiny_tokenizer
 from tests.support.samples import SAMPLE_PDF, noise_image
-from tests.support.scripted import element, name_the_shade, save_blank_pdf, save_pages, scripted_server
+from tests.support.scripted import element, name_the_shade, save_blank_pdf, save_pages
 from tests.support.servers import MMSERVE, free_port, wait_until
-
-
-@pytest.fixture
-def model(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(remote, "FIRST_WAIT_SECONDS", 0.001)
-    with scripted_server() as server:
-        yield server
-
-
-@pytest.fixture
-def parse(model):
-    return lambda *arguments: cli.main(["parse", "-o", "out", "--url", model.url, *map(str, arguments)])
-
-
-@pytest.fixture
-def out(tmp_path):
-    return tmp_path / "out"
 
 
 def visible(folder):
@@ -46,7 +27,7 @@ def visible(folder):
 
 
 def test_a_pdf_page_goes_at_144_dpi_with_its_text(parse, model):
-    assert parse(SAMPLE_PDF) == 0
+    assert parse(SAMPLE_PDF, "--no-checks") == 0
     [asked] = model.asked
     [page] = read_pages(SAMPLE_PDF)
     assert asked.image.size == (1190, 1684) and asked.image.tobytes() == page.image.tobytes()
@@ -264,7 +245,7 @@ def test_mineru_2_5_asks_for_the_layout_and_then_for_crops(parse, model, tmp_pat
     }
     model.root = "opendatalab/MinerU2.5-2509-1.2B"
     model.script = lambda asked: replies[asked.prompt]
-    assert parse(save_blank_pdf(tmp_path / "a.pdf", 720, 720)) == 3
+    assert parse(save_blank_pdf(tmp_path / "a.pdf", 720, 720), "--no-checks") == 3
     assert (out / "a.md").read_text().split("\n\n") == [
         "## Let $x$ be",
         "- Let $x$ be",
@@ -278,13 +259,13 @@ def test_mineru_2_5_asks_for_the_layout_and_then_for_crops(parse, model, tmp_pat
     assert (table.body["presence_penalty"], table.body["vllm_xargs"]) == (1, {"no_repeat_ngram_size": 100})
 
     replies["\nLayout Detection:"] = "100 100 900 150title"  # as when special tokens are dropped
-    assert parse("a.pdf", "--max-tokens", 99) == 3
+    assert parse("a.pdf", "--max-tokens", 99, "--no-checks") == 3
     assert "has no layout" in (out / "a.md").read_text()
 
 
 def test_mineru_2_0_gets_its_own_prompt_and_size(parse, model):
     model.root = "/srv/docling/MinerU2.0-2505-0.9B"
-    assert parse(SAMPLE_PDF) == 0
+    assert parse(SAMPLE_PDF, "--no-checks") == 0
     [asked] = model.asked
     assert (asked.prompt, asked.image.size) == ("Document Parsing:", (1653, 2339))
 
@@ -352,6 +333,7 @@ def test_the_key_holds_the_resolved_dtype_and_old_pages_are_kept(
     (out / "a.md").write_text("corrected")
     assert "1 kept" in summary() and "1 kept" in summary("--dtype", "float32")
     assert (out / "a.md").read_text() == "corrected"
+    assert "0 kept" in summary("--quantization", "int8")
     monkeypatch.setattr("mmserve.backends.resolve_dtype", lambda config: "bfloat16")
     assert "0 kept" in summary()
 

@@ -4,6 +4,7 @@ import base64
 import io
 import json
 import threading
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -46,6 +47,8 @@ class Handler(BaseHTTPRequestHandler):
                 self.answer(status, {"error": {"message": "scripted --> <b>failure</b>"}})
             case None:
                 pass  # hang up
+            case Iterator() as pieces:
+                self.stream(pieces)
             case reply:
                 content, reason = (reply, "stop") if isinstance(reply, str) else reply
                 self.answer(200, {"choices": [{"message": {"content": content}, "finish_reason": reason}]})
@@ -57,12 +60,27 @@ class Handler(BaseHTTPRequestHandler):
             self.end_headers()
             self.wfile.write(json.dumps(body).encode())
 
+    def stream(self, pieces):
+        def send(text, reason):
+            event = {"choices": [{"delta": {"content": text}, "finish_reason": reason}]}
+            self.wfile.write(f"data: {json.dumps(event, ensure_ascii=False)}\n\n".encode())
+
+        self.send_response(200)
+        self.send_header("Content-Type", "text/event-stream")
+        self.end_headers()
+        try:
+            for piece in pieces:
+                send(piece, None)
+            send("", "stop")
+        except ConnectionError:
+            pieces.close()
+
     def log_message(self, *args):
         pass
 
 
 class ScriptedServer(ThreadingHTTPServer):
-    """`script` maps an `Asked` to text, to (text, finish reason), to a status, or to None."""
+    """`script` maps an `Asked` to text, to (text, finish reason), to pieces to stream, to a status, or to None."""
 
     request_queue_size = 128
 

@@ -13,9 +13,11 @@ import msgspec
 
 from mmserve.documents.batch.store import FIGURES_SUFFIX, STORE_FOLDER, SUFFIXES, OutputRecord, Store
 from mmserve.documents.blocks import Reading
+from mmserve.documents.formats.replies import upgrade
 from mmserve.documents.pages.document import FileDocument
 from mmserve.documents.render import report
-from mmserve.documents.render.markdown import page_markdown
+from mmserve.documents.render.markdown import MarkdownWriter
+from mmserve.documents.structure.annotate import join_pages
 from mmserve.errors import DocumentError
 
 JSON_VERSION = 1
@@ -61,7 +63,18 @@ def draw_page(folder: Path, job: DocumentJob, number: int, reading: Reading, *, 
     return report.page_html(number, image, reading) if as_html else ""
 
 
-async def write_outputs(store: Store, job: DocumentJob, kinds: set[str]) -> list[int]:
+def page_json(number: int, reading: Reading) -> str:
+    page = {
+        "page": number,
+        "problems": reading.problems,
+        "repairs": reading.repairs,
+        "rotation": reading.rotation,
+        "blocks": [{"page": number, **msgspec.to_builtins(block)} for block in reading.blocks],
+    }
+    return msgspec.json.encode(page).decode()
+
+
+async def write_outputs(store: Store, job: DocumentJob, kinds: set[str], *, page_markers: bool) -> list[int]:
     """Returns the numbers of the pages that are not whole."""
     folder = store.folder
     before = store.written(job.name)
@@ -70,13 +83,20 @@ async def write_outputs(store: Store, job: DocumentJob, kinds: set[str]) -> list
     names = {
         kind: job.name + end for kind, end in SUFFIXES.items() if kind in kinds or job.name + end in present
     }
-    if (before.key, before.numbers) == (job.key, job.numbers) and present >= {*names.values(), *before.files}:
+    record = OutputRecord(key=job.key, numbers=job.numbers, files=before.files, page_markers=page_markers)
+    if before == record and present >= {*names.values(), *before.files}:
         return []
-    store.set_written(
-        job.name, OutputRecord(files=before.files)
-    )  # a run killed from here on writes them again
+    # A run that is killed from here on writes the files again.
+    store.set_written(job.name, OutputRecord(files=before.files))
     made = list(names.values())
     flagged = []
+
+    def stored_pages() -> Iterator[tuple[int, Reading]]:
+        for number in job.numbers:
+            reading = store.get(job.key, number)
+            assert reading
+            yield number, upgrade(reading)
+
     with ExitStack() as stack:
         files = {kind: stack.enter_context(atomic_write(folder, name)) for kind, name in names.items()}
 
@@ -84,30 +104,25 @@ async def write_outputs(store: Store, job: DocumentJob, kinds: set[str]) -> list
             if kind in files:
                 files[kind].write(text.encode(errors="replace"))
 
-        def as_json(value: object) -> str:
-            return msgspec.json.encode(value).decode()
-
         source = job.document.path.name.encode(errors="replace").decode()
-        write("json", f'{{"version":{JSON_VERSION},"source":{as_json(source)},"pages":[')
-        write("html", report.report_head(source))
-        for number in job.numbers:
-            reading = store.get(job.key, number)
-            assert reading
+        write("json", f'{{"version":{JSON_VERSION},"source":{msgspec.json.encode(source).decode()},"pages":[')
+        if "html" in files:
+            write("html", report.report_head(source) + report.report_index(stored_pages()))
+        markdown = MarkdownWriter(page_markers=page_markers)
+        async for number, reading in join_pages(job.document, stored_pages()):
+            html = await asyncio.to_thread(draw_page, folder, job, number, reading, as_html="html" in files)
+            write("html", html)
+            write("markdown", markdown.page(number, reading))
             write(
-                "html",
-                await asyncio.to_thread(draw_page, folder, job, number, reading, as_html="html" in files),
+                "json", f"\n{page_json(number, reading)}" + ("\n]}\n" if number == job.numbers[-1] else ",")
             )
-            if markdown := page_markdown(number, reading):
-                write("markdown", ("\n" if files["markdown"].tell() else "") + markdown + "\n")
-            blocks = [{"page": number, **msgspec.to_builtins(block)} for block in reading.blocks]
-            page = as_json({"page": number, "problems": reading.problems, "blocks": blocks})
-            write("json", f"\n{page}" + ("\n]}\n" if number == job.numbers[-1] else ","))
             write("raw", "\n".join([f"===== page {number} =====", *reading.raw, ""]))
             made += [block.file for block in reading.blocks if block.file]
             flagged += [number] if reading.problems else []
+        write("markdown", "\n" if files["markdown"].tell() else "")
     for stale in present.difference(made):
         (folder / stale).unlink()
     with suppress(OSError):
         (folder / (job.name + FIGURES_SUFFIX)).rmdir()  # only if it is now empty
-    store.set_written(job.name, OutputRecord(key="" if flagged else job.key, numbers=job.numbers, files=made))
+    store.set_written(job.name, msgspec.structs.replace(record, key="" if flagged else job.key, files=made))
     return flagged

@@ -36,13 +36,13 @@ class ProgressReporter:
         if self._console.is_terminal:
             self._bar.start()
 
-    def page_read(self, path: Path, number: int, problems: list[str]) -> None:
+    def page_read(self, path: Path, number: int, notes: list[str]) -> None:
         self.num_read += 1
         left = timedelta(seconds=round((self._num_to_read - self.num_read) / self._pages_per_s()))
         pace = f"pages, {self._pages_per_s():.3g} pages/s, {left} left"
         self._bar.update(self._task, advance=1, description=pace)
-        for problem in problems:
-            self.say(f"{path}: page {number} {problem}")
+        for note in notes:
+            self.say(f"{path}: page {number} {note}")
         if not self._console.is_terminal:
             self.say(f"{self.num_read}/{self._num_to_read} {pace}")
 

@@ -50,7 +50,9 @@ class ParseRun:
                         await self._write(job)
                 if any(job.pending for job in jobs):
                     async with source.start() as model:
-                        reader = PageReader(model, markup, prompt=config.prompt, options=self._options)
+                        reader = PageReader(
+                            model, markup, prompt=config.prompt, options=self._options, checks=config.checks
+                        )
                         await self._read_all(jobs, reader)
                 is_finished = True
             except sqlite3.Error as error:
@@ -79,8 +81,10 @@ class ParseRun:
 
     def _resume_key(self, digest: str, fingerprint: object, markup: Markup) -> str:
         """Stores hold this hash, so a change to its form makes users read all their pages again."""
-        settings = json.dumps([fingerprint, markup.name, self._config.prompt, self._options], sort_keys=True)
-        return hashlib.sha256((digest + settings).encode()).hexdigest()
+        settings = [fingerprint, markup.name, self._config.prompt, self._options]
+        if not self._config.checks:
+            settings.append("unchecked")
+        return hashlib.sha256((digest + json.dumps(settings, sort_keys=True)).encode()).hexdigest()
 
     async def _read_all(self, jobs: list[DocumentJob], reader: PageReader) -> None:
         """Pages of all documents are in flight together, and files are written while the model goes on."""
@@ -96,12 +100,12 @@ class ParseRun:
             async for document, page in pages:
                 job = job_of[document]
                 self._store.put(job.key, page.number, page.reading)
-                self._progress.page_read(job.document.path, page.number, page.problems)
+                self._progress.page_read(job.document.path, page.number, page.repairs + page.problems)
                 job.pending.remove(page.number)
                 if not job.pending:
                     await write_slots.acquire()
                     writes.create_task(self._write(job)).add_done_callback(lambda _: write_slots.release())
 
     async def _write(self, job: DocumentJob) -> None:
-        flagged = await write_outputs(self._store, job, self._kinds)
+        flagged = await write_outputs(self._store, job, self._kinds, page_markers=self._config.page_markers)
         self._progress.written(job.document.path, self._folder / f"{job.name}.md", flagged)

@@ -39,9 +39,11 @@ class ParseConfig:
     json: bool = setting(False, "also write <stem>.json: blocks with page, type and box")
     raw: bool = setting(False, "also write <stem>.raw.txt: the model's own text")
     html: bool = setting(False, "also write <stem>.html: each page's boxes beside its result")
+    page_markers: bool = setting(False, "mark where each page starts in the Markdown, with a comment")
+    checks: bool = setting(True, "turn pages upright, check them against the file, and repair what fails")
     concurrency: int = setting(PAGES_IN_FLIGHT, "most pages in flight", above=0)
     retries: int = setting(5, "further tries when the server is busy or out of reach", above=-1)
-    timeout: float = setting(1800.0, "seconds to wait for one reply from the server", above=0)
+    timeout: float = setting(1800.0, "seconds to wait while the server sends nothing", above=0)
 
     def __post_init__(self) -> None:
         check_settings(self)

@@ -35,6 +35,7 @@ class OutputRecord(msgspec.Struct):
     key: str = ""  # empty unless every page was whole
     numbers: list[int] = []
     files: list[str] = []
+    page_markers: bool = False
 
 
 class Store:
@@ -80,7 +81,7 @@ class Store:
         """A second try that fares worse does not replace the first."""
 
         def rank(attempt: Reading) -> tuple[bool, int]:
-            return not attempt.problems, sum(map(len, attempt.raw))
+            return not attempt.problems, sum(len(block.text) for block in attempt.blocks)
 
         if (earlier := self.get(key, number)) and rank(earlier) > rank(reading):
             return

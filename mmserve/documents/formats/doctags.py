@@ -4,10 +4,14 @@ docling-core's reader is not used because it loses text: all of a `<paragraph>`,
 was cut off, and whatever looks like a tag, such as the `<int>` of `vector<int>`.
 """
 
+# ruff: noqa: RUF001 (the look-alike characters are meant)
+
 import re
 from collections.abc import Iterator
+from dataclasses import dataclass
 
-from mmserve.documents.blocks import Block, BlockType, Box, make_box
+from mmserve.documents.blocks import Block, BlockType
+from mmserve.documents.boxes import Box, enclosing, make_box
 from mmserve.documents.formats.otsl import SQUARE, read_table
 
 GRID = 500
@@ -26,30 +30,71 @@ TYPES: dict[str, BlockType] = {
 }
 CHECKBOXES = {"checkbox_selected": "☒ ", "checkbox_unselected": "☐ "}
 LOCATION = re.compile(r"<loc_(\d{1,4})>" * 4)
-# Any tag with a location opens an element, so one that we do not know still gives its text.
+# A container holds other elements. Any other tag with a location opens an element that holds only text,
+# so one that we do not know still gives its text, and one that is not closed ends at the next.
+CONTAINERS = "otsl|picture|chart|code|inline|key_value_region|form|document_index"
 ELEMENT = re.compile(
-    rf"<({'|'.join(TYPES)}|text|inline|(?:un)?ordered_list|(?!loc_)\w+(?=><loc_))>(.*?)(?:</\1>|\Z)",
+    rf"<(?P<container>{CONTAINERS})>(?P<contents>.*?)(?:</(?P=container)>|\Z)"
+    rf"|<(?P<tag>{'|'.join(TYPES)}|text|(?:key|value)_\d+|(?!loc_)\w+(?=><loc_))>"
+    r"(?P<body>.*?)(?:</(?P=tag)>|(?=<(?!loc_|link_)\w+><loc_)|\Z)",
     re.DOTALL,
 )
+LIST_TAG = re.compile(r"<(/?(?:un)?ordered_list)>")
 ATTACHED = re.compile(r"<(caption|footnote)>.*?(?:</\1>|\Z)", re.DOTALL)
-MARKERS = re.compile(r"</?(?:doctag|page_break|end_of_utterance|(?:loc|link)_\d+)>|<\|end_of_text\|>")
+MARKERS = re.compile(
+    r"</?(?:doctag|page_break|end_of_utterance|(?:loc|link)_\d+)>|</(?:list_item|form|text)>|<\|end_of_text\|>"
+)
 LANGUAGE = re.compile(r"\s*<_([^<>\n]+)_>")
+FIGURE_CLASS = re.compile(r"\s*<(?!otsl|smiles|[fe]cel|ched)([a-z_]+)>(?!<loc_)")
+KEY_LINK = re.compile(r"<link_(\d+)>")
+HAS_MARKER = re.compile(r"\(?\w{1,3}[.)]\s|\[\w{1,3}\]\s")
+
+
+@dataclass
+class OpenList:
+    is_ordered: bool
+    num_items: int = 0
 
 
 def is_doctags(text: str) -> bool:
     return "<doctag>" in text or bool(LOCATION.search(text))
 
 
-def read_doctags(text: str, box: Box | None = None) -> Iterator[Block]:
-    """`box` is for text that lies outside any element."""
-    pieces = ELEMENT.split(text)
-    for index in range(0, len(pieces), 3):
-        if loose := MARKERS.sub("", pieces[index]).strip():
-            # Asked to convert code, the model leaves out the opening tag.
-            tag = "code" if LANGUAGE.match(loose) else "text"
-            yield from read_element(tag, pieces[index].replace(f"</{tag}>", ""), box)
-        if index + 1 < len(pieces):
-            yield from read_element(pieces[index + 1], pieces[index + 2], box)
+def read_doctags(text: str) -> Iterator[Block]:
+    lists: list[OpenList] = []
+    first, *rest = LIST_TAG.split(text)
+    yield from read_elements(first)
+    for tag, piece in zip(rest[::2], rest[1::2], strict=True):
+        if tag.startswith("/"):
+            del lists[-1:]
+        else:
+            lists.append(OpenList(is_ordered=tag == "ordered_list"))
+        for block in read_elements(piece):
+            if lists and block.type == "list_item":
+                block.depth = len(lists) - 1
+                lists[-1].num_items += 1
+                if lists[-1].is_ordered and not HAS_MARKER.match(block.text):
+                    block.text = f"{lists[-1].num_items}. {block.text}"
+            yield block
+
+
+def read_elements(text: str, box: Box | None = None) -> Iterator[Block]:
+    """`box` is for whatever has no location of its own."""
+    position = 0
+    for match in ELEMENT.finditer(text):
+        yield from read_loose(text[position : match.start()], box)
+        yield from read_element(
+            match["container"] or match["tag"], match["contents"] or match["body"] or "", box
+        )
+        position = match.end()
+    yield from read_loose(text[position:], box)
+
+
+def read_loose(text: str, box: Box | None) -> Iterator[Block]:
+    if plain := MARKERS.sub("", text).strip():
+        # Asked to convert code, the model leaves out the opening tag.
+        tag = "code" if LANGUAGE.match(plain) else "text"
+        yield from read_element(tag, text.replace(f"</{tag}>", ""), box)
 
 
 def read_element(tag: str, body: str, box: Box | None) -> Iterator[Block]:
@@ -58,30 +103,67 @@ def read_element(tag: str, body: str, box: Box | None) -> Iterator[Block]:
         body = body[location.end() :]
     kind = "heading" if tag.startswith("section_header") else TYPES.get(tag, "text")
     if tag == "inline":
-        runs = [f"${run.text}$" if run.type == "formula" else run.text for run in read_doctags(body)]
-        yield Block("text", box, " ".join(runs))
-    elif tag in ("ordered_list", "unordered_list", "key_value_region", "form"):
-        for number, item in enumerate(read_doctags(body, box), 1):
-            if tag == "ordered_list" and not re.match(r"\(?\w{1,3}[.)]\s", item.text):
-                item.text = f"{number}. {item.text}"
-            yield item
+        runs = list(read_elements(body))
+        boxes = [run.box for run in runs if run.box]
+        text = " ".join(f"${run.text}$" if run.type == "formula" else run.text for run in runs)
+        yield Block("text", box or (enclosing(boxes) if boxes else None), text)
+    elif tag in ("key_value_region", "form"):
+        yield from read_key_values(body, box)
     elif kind in ("table", "figure", "code") or SQUARE.match(body):
-        attached = [block for match in ATTACHED.finditer(body) for block in read_doctags(match[0])]
-        yield from read_floating(kind, MARKERS.sub("", ATTACHED.sub("", body)), box)
+        attached = [block for match in ATTACHED.finditer(body) for block in read_elements(match[0])]
+        yield from read_floating(kind, ATTACHED.sub("", body), box)
         yield from attached
-    else:
+    elif (text := MARKERS.sub("", body).strip()) or location:  # the item around a nested list has neither
         level = (int(tag[-1]) + 1 if tag[-1].isdecimal() else 1) if kind == "heading" else 0
-        yield Block(kind, box, CHECKBOXES.get(tag, "") + MARKERS.sub("", body).strip(), level)
+        yield Block(kind, box, CHECKBOXES.get(tag, "") + text, level=level)
+
+
+def read_key_values(body: str, box: Box | None) -> Iterator[Block]:
+    """A key and the values that it links to become one block."""
+    elements = list(ELEMENT.finditer(body))
+    values = {
+        match["tag"].removeprefix("value_"): match[0]
+        for match in elements
+        if match[0].startswith("<value_") and match["tag"]
+    }
+    linked = {
+        target for match in elements if match[0].startswith("<key_") for target in KEY_LINK.findall(match[0])
+    }
+    position = 0
+    for match in elements:
+        yield from read_loose(body[position : match.start()], box)
+        position = match.end()
+        if (match["tag"] or "").removeprefix("value_") in linked:
+            continue
+        blocks = list(read_elements(match[0], box))
+        targets = KEY_LINK.findall(match["body"] or "")
+        answers = [block for target in targets for block in read_elements(values.get(target, ""), box)]
+        if blocks and answers:
+            boxes = [block.box for block in blocks + answers if block.box]
+            text = f"{blocks[0].text.rstrip(':： ')}: {'; '.join(block.text for block in answers)}"
+            yield Block("text", enclosing(boxes) if boxes else None, text)
+        else:
+            yield from blocks + answers
+    yield from read_loose(body[position:], box)
 
 
 def read_floating(kind: BlockType, body: str, box: Box | None) -> Iterator[Block]:
+    if kind == "figure":
+        yield from read_figure(body, box)
+        return
+    body = MARKERS.sub("", body)
     if kind == "code":
         language = LANGUAGE.match(body)
         name = language[1].lower().replace("unknown", "") if language else ""
         yield Block("code", box, body[language.end() if language else 0 :].strip("\n"), language=name)
-    elif kind == "figure":
-        yield Block("figure", box, "")
-        if data := SQUARE.search(body):  # a chart's values
-            yield read_table(body[data.start() :].removesuffix("</otsl>"), box)
     else:
         yield read_table(body, box)
+
+
+def read_figure(body: str, box: Box | None) -> Iterator[Block]:
+    label = FIGURE_CLASS.match(body)
+    values = SQUARE.search(body)  # of a chart
+    lettering = re.sub(r"</?\w+>", " ", body[: values.start() if values else None])
+    yield Block("figure", box, " ".join(lettering.split()), label=label[1] if label else "")
+    if values:
+        yield read_table(MARKERS.sub("", body[values.start() :]).removesuffix("</otsl>"), box)

@@ -3,7 +3,8 @@
 import re
 from collections.abc import Iterator
 
-from mmserve.documents.blocks import Block, BlockType, Box, make_box
+from mmserve.documents.blocks import Block, BlockType
+from mmserve.documents.boxes import Box, make_box
 from mmserve.documents.formats.otsl import read_table
 
 GRID = 1000
@@ -52,7 +53,7 @@ def make_blocks(name: str, box: Box, content: str) -> Iterator[Block]:
     elif kind == "heading":
         hashes = re.match(r"#+(?=\s)", text)
         level = len(hashes[0]) if hashes else 1 if name == "doc_title" else 2
-        yield Block(kind, box, text[level:].strip() if hashes else text, level)
+        yield Block(kind, box, text[level:].strip() if hashes else text, level=level)
     elif kind == "formula":
         yield Block(kind, box, re.sub(r"^(\\\[|\$\$)|(\\\]|\$\$)$", "", text).strip())
     elif kind == "code" and (fenced := FENCED.fullmatch(text)):

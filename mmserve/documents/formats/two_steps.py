@@ -10,7 +10,7 @@ from typing import Any
 from loguru import logger
 from mineru_vl_utils.mineru_client import DEFAULT_PROMPTS, DEFAULT_SAMPLING_PARAMS, MinerUClientHelper
 
-from mmserve.documents.blocks import Block
+from mmserve.documents.boxes import Box
 from mmserve.documents.client import PageClient, task_group
 from mmserve.documents.formats.mineru import make_blocks
 from mmserve.documents.pages.document import Page
@@ -44,13 +44,14 @@ def lies_in(inner: Any, outer: Any) -> bool:
     return inner is not outer and bool(left <= x <= right and top <= y <= bottom)
 
 
-async def read_in_two_steps(page: Page, client: PageClient) -> list[Block]:
+async def read_in_two_steps(page: Page, client: PageClient) -> None:
+    """Fills in `client.attempt`."""
     helper = make_helper()
     overview = await asyncio.to_thread(helper.prepare_for_layout, page.image)
-    reply = await client.request(overview, DEFAULT_PROMPTS["[layout]"])
+    reply = (await client.request(overview, DEFAULT_PROMPTS["[layout]"])).text
     layout = helper.parse_layout_output(reply)
     if reply.replace("<|im_end|>", "").strip() and not layout:
-        client.reading.problems.append(
+        client.attempt.failures.append(
             "has no layout; check that the model is MinerU2.5 and keeps special tokens"
         )
     # Pictures are left out: the helper would fold one that lies in a table into that table.
@@ -74,10 +75,11 @@ async def read_in_two_steps(page: Page, client: PageClient) -> list[Block]:
     for index, task in zip(indices, replies, strict=True):
         # A table is kept from the helper, which would turn it into HTML.
         field = "otsl" if written[index].type == "table" else "content"
-        written[index][field] = task.result().removesuffix("<|im_end|>")
+        written[index][field] = task.result().text.removesuffix("<|im_end|>")
+        written[index]["is_cut"] = not task.result().is_whole
     layout = helper.post_process(layout)
     lists = [block for block in layout if block.type == "list"]
-    blocks: list[Block] = []
+    attempt = client.attempt
     for block in layout:
         name = (
             "list_item"
@@ -85,7 +87,8 @@ async def read_in_two_steps(page: Page, client: PageClient) -> list[Block]:
             else block.type
         )
         if name not in CONTAINERS:
-            blocks += make_blocks(name, tuple(block.bbox), block.get("otsl") or block.content or "")
+            blocks = list(make_blocks(name, Box(*block.bbox), block.get("otsl") or block.content or ""))
+            attempt.blocks += blocks
+            attempt.unfinished += blocks if block.get("is_cut") else []
         elif name == "image_block" and not any(o.type in PICTURES and lies_in(o, block) for o in layout):
-            blocks += make_blocks("image", tuple(block.bbox), "")
-    return blocks
+            attempt.blocks += make_blocks("image", Box(*block.bbox), "")

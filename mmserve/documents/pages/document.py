@@ -5,19 +5,24 @@ import sys
 import threading
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Protocol
 
 import pypdfium2 as pdfium
 from PIL import Image
 
+from mmserve.documents.pages.pdf import Bookmark, PdfLink, open_as_shown, read_links, read_outline
 from mmserve.documents.pages.text_layer import predicted_text
+from mmserve.documents.pages.words import Word, WordReader
 from mmserve.errors import DocumentError
 from mmserve_vision import images
 
 POINTS_PER_INCH = 72
 MAX_STRIP_PIXELS = 32_000_000
+# A fax's pixels are up to four times as tall as wide. A greater ratio is a mistake in the file.
+MAX_PIXEL_ASPECT = 4.5
+SIDEWAYS_ORIENTATIONS = (5, 6, 7, 8)  # of EXIF
 TIFF_SIGNATURES = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
 # PDFium is one per process, and not thread-safe even across documents.
 PDFIUM_LOCK = threading.Lock()
@@ -54,6 +59,7 @@ class Page:
     number: int
     image: Image.Image
     text: str = ""  # from the PDF's text layer
+    words: list[Word] = field(default_factory=list)  # the same, with places
 
     def as_prediction(self) -> dict[str, str] | None:
         return {"type": "content", "content": self.text} if self.text else None
@@ -93,6 +99,10 @@ class Document(Protocol):
     def render(self, number: int) -> Page:
         """Pages count from 1. Raises `DocumentError`."""
 
+    def links(self, number: int) -> list[PdfLink]: ...
+
+    def outline(self) -> list[Bookmark]: ...
+
 
 def select_pages(document: Document, ranges: list[range] | None) -> list[int]:
     numbers = [n for n in range(1, document.num_pages + 1) if not ranges or any(n in r for r in ranges)]
@@ -112,6 +122,12 @@ class ImageDocument:
 
     def render(self, number: int) -> Page:
         return self._page
+
+    def links(self, number: int) -> list[PdfLink]:
+        return []
+
+    def outline(self) -> list[Bookmark]:
+        return []
 
 
 class FileDocument:
@@ -138,10 +154,27 @@ class FileDocument:
                     self.num_pages = getattr(image, "n_frames", 1) if self._is_tiff else 1
 
     def render(self, number: int) -> Page:
+        with self._unchanged():
+            return self._render_pdf(number) if self._is_pdf else self._render_image(number)
+
+    def links(self, number: int) -> list[PdfLink]:
+        if not self._is_pdf:
+            return []
+        with self._unchanged(), self._open_pdf() as pdf, closing(pdf[number - 1]) as page:
+            return read_links(pdf, page)
+
+    def outline(self) -> list[Bookmark]:
+        if not self._is_pdf:
+            return []
+        with self._unchanged(), self._open_pdf() as pdf:
+            return read_outline(pdf)
+
+    @contextmanager
+    def _unchanged(self) -> Iterator[None]:
         with as_document_errors():
             if self._read_stamp() != self._stamp:
                 raise DocumentError("the file changed while it was being parsed; run again")
-            return self._render_pdf(number) if self._is_pdf else self._render_image(number)
+            yield
 
     def _read_stamp(self) -> tuple[int, int]:
         status = self.path.stat()
@@ -166,14 +199,14 @@ class FileDocument:
             return Image.open(self.path, formats=["TIFF"])  # not from bytes: it may hold a thousand pages
 
     def _render_pdf(self, number: int) -> Page:
-        with self._open_pdf() as pdf:
-            pdf.init_forms()
-            with closing(pdf[number - 1]) as page:
-                scale = self._resolution.pixels_per_point(*page.get_size())
-                with closing(page.render(scale=scale)) as bitmap:
-                    image = bitmap.to_pil().convert("RGB")
-                with closing(page.get_textpage()) as layer:
-                    return Page(number, image, predicted_text(layer.get_text_range()))
+        with self._open_pdf() as pdf, closing(open_as_shown(pdf, number - 1)) as page:
+            scale = self._resolution.pixels_per_point(*page.get_size())
+            with closing(page.render(scale=scale)) as bitmap:
+                image = bitmap.to_pil().convert("RGB")
+            with closing(page.get_textpage()) as layer:
+                return Page(
+                    number, image, predicted_text(layer.get_text_range()), WordReader(page, layer).read()
+                )
 
     def _render_image(self, number: int) -> Page:
         with self._open_image() as image:
@@ -184,10 +217,22 @@ class FileDocument:
             return image_page(number, image, self._resolution)
 
 
+def pixel_aspect(image: Image.Image) -> float:
+    """A pixel's height over its width, once the image is upright."""
+    x_dpi, y_dpi = map(float, image.info.get("dpi") or image.info.get("resolution") or (1, 1))
+    aspect = x_dpi / y_dpi if y_dpi else 1
+    if not 1 / MAX_PIXEL_ASPECT < aspect < MAX_PIXEL_ASPECT:
+        return 1
+    return 1 / aspect if images.orientation(image) in SIDEWAYS_ORIENTATIONS else aspect
+
+
 def image_page(number: int, image: Image.Image, resolution: Resolution) -> Page:
+    aspect = pixel_aspect(image)
     image = images.to_upright_rgb(image)
-    scale = resolution.shrinkage(*image.size)
-    size = math.ceil(image.width * scale), math.ceil(image.height * scale)
+    width = round(image.width * max(1 / aspect, 1))
+    height = round(image.height * max(aspect, 1))
+    scale = resolution.shrinkage(width, height)
+    size = math.ceil(width * scale), math.ceil(height * scale)
     return Page(number, image.resize(size, Image.Resampling.LANCZOS))  # a copy, even at the same size
 
 

@@ -3,6 +3,8 @@
 import re
 from itertools import pairwise
 
+from mmserve.documents.text import line_separator
+
 LIGATURES = str.maketrans({"ﬀ": "ff", "ﬁ": "fi", "ﬂ": "fl", "ﬃ": "ffi", "ﬄ": "ffl", "ﬅ": "st", "ﬆ": "st"})
 # PDFium joins a hyphenated word's lines itself, and leaves one of these where the hyphen was.
 HYPHEN_MARKS = re.compile("[\ufffe\u0002\u00ad]")
@@ -27,6 +29,6 @@ def predicted_text(raw: str) -> str:
         if re.search(r"[a-z]-$", line) and following[0].islower():
             pieces[-1] = line[:-1]
         else:
-            pieces.append("\n" if ends_block(previous, line, following) else " ")
+            pieces.append("\n" if ends_block(previous, line, following) else line_separator(line, following))
         pieces.append(following)
     return "".join(pieces)

@@ -2,72 +2,148 @@
 
 import html
 import re
+from dataclasses import dataclass
 from urllib.parse import quote
 
-from mmserve.documents.blocks import Block, Reading
-from mmserve.documents.formats.otsl import html_table, pipe_table
+from msgspec.structs import replace
 
-MARGINS = ("header", "footer")
-INLINE_MATH = re.compile(r"\\\((.+?)\\\)|\$([^\s$](?:[^$]*[^\s$])?)\$(?!\d)")
-TAG_START = re.compile(r"<(?=[A-Za-z/!?])")
-EMPHASIS = re.compile(r"(?<!\\)([*`]|(?<![^\W_])_|_(?![^\W_]))")
-BLOCK_START = re.compile(r"^(?=#+(\s|$)|>|[-+](\s|$)|[-=~]{3}|\[[^\]]*\]:)")
-BULLET = re.compile(r"^([•·▪◦●■]\s*|[-*]\s+)")
-NUMBERED = re.compile(r"\d{1,9}[.)]\s")
+from mmserve.documents.blocks import MARGIN_TYPES, Block, Cell, Reading
+from mmserve.documents.render.inline import (
+    inline_markdown,
+    paragraph_markdown,
+    safe_maths,
+    safe_url,
+    text_runs,
+)
+from mmserve.documents.render.tables import html_table, needs_html, pipe_table
+from mmserve.documents.text import BULLET, NUMBERED, one_line
+
+# Ends a list, so that the next one starts at its own number.
+LIST_BREAK = "<!-- -->"
 
 
-def safe_math(latex: str) -> str:
-    """For viewers that know no maths. LaTeX ignores the added spaces."""
-    return TAG_START.sub("< ", " ".join(latex.split())).replace("](", "] (")
+def page_marker(number: int) -> str:
+    return f"<!-- page {number} -->"
 
 
-def escape(text: str) -> str:
-    pieces = INLINE_MATH.split(" ".join(text.split()))
-    for index, piece in enumerate(pieces):
-        if index % 3:
-            pieces[index] = f"${safe_math(piece)}$" if piece else ""
-        else:
-            plain = TAG_START.sub("&lt;", re.sub(r"&(?=#?\w+;)", "&amp;", piece))
-            pieces[index] = EMPHASIS.sub(r"\\\1", plain).replace("](", "]&#40;")
+def comment(text: str) -> str:
+    return f"<!-- {html.escape(one_line(text), quote=False)} -->"
+
+
+def figure_markdown(block: Block) -> str:
+    label = "" if block.label == "other" else block.label.replace("_", " ")
+    description = ": ".join(filter(None, [label, block.text]))
+    if not block.file:
+        return comment(f"figure: {description}" if description else "figure")
+    alt = re.sub(r"[\[\]]", r"\\\g<0>", inline_markdown(description))
+    return f"![{alt}]({quote(block.file)})"
+
+
+def cell_html(cell: Cell) -> str:
+    """Markdown is not read inside an HTML table, but viewers that know maths look for it there."""
+    pieces = []
+    for run in text_runs(cell.text, cell.links):
+        text = html.escape(f"${one_line(run.text)}$" if run.is_maths else run.text)
+        pieces.append(f'<a href="{html.escape(safe_url(run.url))}">{text}</a>' if run.url else text)
     return "".join(pieces)
 
 
-def paragraph(text: str) -> str:
-    return BLOCK_START.sub(r"\\", escape(text))
-
-
-def block_markdown(block: Block) -> str:
-    if block.type == "figure":
-        return f"![]({quote(block.file)})" if block.file else "<!-- figure -->"
-    if block.type in MARGINS or not block.text.strip():
-        return ""
+def block_markdown(block: Block, marks: dict[int, str]) -> str:
     match block.type:
+        case "figure":
+            return figure_markdown(block)
         case "heading":
-            return f"{'#' * min(block.level, 6)} {escape(block.text)}"
-        case "list_item":
-            text = paragraph(BULLET.sub("", block.text))
-            return text if NUMBERED.match(text) else f"- {text}"
-        case "table" if any(cell.row_span * cell.column_span > 1 for cell in block.cells):
-            return html_table(block.cells, html.escape)  # pipes cannot merge cells
+            # Hashes at the end would close the heading, and vanish.
+            text = re.sub(r"(?<!\S)(?=#+$)", r"\\", inline_markdown(block.text, block.links))
+            return f"{'#' * min(block.level, 6)} {text}"
+        case "table" if needs_html(block.cells):
+            return html_table(block.cells, cell_html, marks)
         case "table":
-            return pipe_table(block.cells, escape)
+            return pipe_table(
+                block.cells, lambda cell: inline_markdown(cell.text, cell.links, is_cell=True), marks
+            )
         case "formula":
-            return f"$$\n{safe_math(block.text)}\n$$"
+            return f"$$\n{safe_maths(block.text)}\n$$"
         case "code":
             fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", block.text))])
             return f"{fence}{block.language.replace('`', '')}\n{block.text}\n{fence}"
         case "markdown":
             return block.text
-    return paragraph(block.text)
+    return paragraph_markdown(block.text, block.links, marks)
+
+
+@dataclass
+class ListLevel:
+    indent: int  # of what lies under its latest item
+    next_marker: str  # that a viewer would show for the next item
+
+
+class MarkdownWriter:
+    """Takes a document's pages in order, and returns the text to append for each."""
+
+    def __init__(self, *, page_markers: bool = False) -> None:
+        self._page_markers = page_markers
+        self._marked_pages: set[int] = set()
+        self._lists: list[ListLevel] = []
+        self._pieces: list[str] = []
+        self._is_empty = True
+
+    def page(self, number: int, reading: Reading) -> str:
+        self._pieces = []
+        if self._page_markers and number not in self._marked_pages:
+            self._add(page_marker(number))
+        for part in reading.blocks:
+            block = part.joined or part
+            if (
+                part.continuation
+                or block.type in MARGIN_TYPES
+                or not (block.text.strip() or block.type == "figure")
+            ):
+                continue
+            starts = block.page_starts if self._page_markers else []
+            self._marked_pages.update(start.page for start in starts)
+            marks = {start.offset: page_marker(start.page) for start in starts}
+            if block.type == "list_item":
+                self._add_item(block, marks)
+            else:
+                self._add(block_markdown(block, marks))
+        for problem in reading.problems:
+            self._add(comment(f"mmserve: page {number} {problem}"))
+        return "".join(self._pieces)
+
+    def _append(self, separator: str, text: str) -> None:
+        self._pieces.append(text if self._is_empty else separator + text)
+        self._is_empty = False
+
+    def _add(self, text: str) -> None:
+        self._append("\n\n", text)
+        self._lists = []
+
+    def _add_item(self, block: Block, marks: dict[int, str]) -> None:
+        numbered = NUMBERED.match(block.text)
+        lead = numbered or BULLET.match(block.text)
+        skipped = lead.end() if lead else 0
+        marker = numbered[1] + numbered[2] if numbered else "-"
+        links = [
+            replace(link, start=max(link.start - skipped, 0), end=max(link.end - skipped, 0))
+            for link in block.links
+        ]
+        text = paragraph_markdown(
+            block.text[skipped:], links, {at - skipped: mark for at, mark in marks.items()}
+        )
+        depth = min(block.depth, len(self._lists))
+        indent = " " * (self._lists[depth - 1].indent if depth else 0)
+        separator = "\n" if self._lists else "\n\n"
+        if depth == len(self._lists):
+            # Only a list that starts at 1, with some text, may follow its parent item without a blank line.
+            if (numbered and int(numbered[1]) != 1) or not text:
+                separator = "\n\n"
+        elif numbered and self._lists[depth].next_marker not in (marker, "-"):
+            separator = f"\n\n{indent}{LIST_BREAK}\n\n"
+        self._append(separator, f"{indent}{marker} {text}")
+        next_marker = f"{int(numbered[1]) + 1}{numbered[2]}" if numbered else "-"
+        self._lists[depth:] = [ListLevel(len(indent) + len(marker) + 1, next_marker)]
 
 
 def page_markdown(number: int, reading: Reading) -> str:
-    pieces = []
-    previous = None
-    for block in reading.blocks:
-        if text := block_markdown(block):
-            pieces += ["\n" if previous == block.type == "list_item" else "\n\n", text]
-            previous = block.type
-    for problem in reading.problems:
-        pieces += ["\n\n", f"<!-- mmserve: page {number} {html.escape(problem, quote=False)} -->"]
-    return "".join(pieces[1:])
+    return MarkdownWriter().page(number, reading)

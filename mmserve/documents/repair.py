@@ -1,0 +1,95 @@
+"""Checks a page's reading, and repairs it: by asking again for what is missing, and then from the text layer."""
+
+import asyncio
+from collections.abc import Awaitable, Callable, Mapping
+from typing import Any
+
+from PIL.Image import Image
+
+from mmserve.documents.blocks import Reading
+from mmserve.documents.boxes import Box
+from mmserve.documents.checks.evidence import Evidence
+from mmserve.documents.checks.gaps import is_invented, showing_only
+from mmserve.documents.checks.review import PageReview
+from mmserve.documents.client import LOOPED, Attempt
+
+# Greedy decoding would only repeat its mistake on an image that it has seen.
+RETRY_SAMPLING = {"temperature": 0.3, "seed": 0, "no_repeat_ngram_size": 40}
+MAX_REREADS = 2
+MAX_LISTED_NUMBERS = 10
+
+# From an image and sampling options to the model's reading of it.
+ReadImage = Callable[[Image, Mapping[str, Any]], Awaitable[Attempt]]
+
+
+async def read_checked(
+    evidence: Evidence, read: ReadImage, *, has_own_prompt: bool, has_token_limit: bool
+) -> Reading:
+    first = await read(evidence.image, {})
+    reading = Reading(blocks=first.blocks, raw=first.raw)
+    if first.failures:
+        reading.problems = first.failures + first.cuts
+        return reading
+    if is_invented(first.blocks, evidence):
+        reading.blocks = []
+        reading.repairs.append("is blank, so the text that the model wrote for it was dropped")
+        return reading
+    if has_own_prompt and first.blocks and not any(block.box for block in first.blocks):
+        # The user's prompt may ask for anything, so only a loop shows the reply to be wrong.
+        reading.problems = first.cuts
+        if LOOPED in first.cuts:
+            await retry_whole(reading, evidence.image, read)
+        return reading
+    review = await asyncio.to_thread(
+        PageReview, evidence, first.blocks, first.unfinished, was_cut=bool(first.cuts)
+    )
+    # The user's own limit would cut the next reply too.
+    is_at_limit = has_token_limit and bool(first.cuts) and LOOPED not in first.cuts
+    if not is_at_limit:
+        await reread_gaps(reading, review, evidence.image, read)
+    reading.blocks, is_lacking = await asyncio.to_thread(review.finish)
+    is_unverifiable = evidence.is_tiny or not all(block.box for block in reading.blocks)
+    if first.cuts and (is_lacking or is_at_limit or is_unverifiable):
+        reading.problems += first.cuts
+    elif is_lacking:
+        reading.problems.append("has print that the model did not read")
+    elif first.cuts:
+        reading.repairs.append(
+            "had a reply that looped" if LOOPED in first.cuts else "had a reply that was cut off"
+        )
+    if numbers := review.doubtful_numbers[:MAX_LISTED_NUMBERS]:
+        reading.problems.append(f"has numbers that differ from its text layer: {', '.join(numbers)}")
+    reading.repairs += review.repairs
+    if evidence.undrawn:
+        reading.repairs.append(
+            f"uses the font {evidence.undrawn[0].font.name}, which is neither embedded nor installed; "
+            "to have it drawn, install a CJK font such as fonts-wqy-microhei or fonts-noto-cjk"
+        )
+    return reading
+
+
+async def retry_whole(reading: Reading, image: Image, read: ReadImage) -> None:
+    again = await read(image, RETRY_SAMPLING)
+    reading.raw += again.raw
+    if again.blocks and not (again.cuts or again.failures):
+        reading.blocks = again.blocks
+        reading.problems = []
+        reading.repairs.append("was read again after a loop")
+
+
+async def reread_gaps(reading: Reading, review: PageReview, page: Image, read: ReadImage) -> None:
+    shown_before: list[list[Box]] = [[]]  # no boxes stands for the whole page
+    for _ in range(MAX_REREADS):
+        gaps = review.gaps()
+        shown = gaps if review.has_text else []
+        if not gaps or shown_before.count(shown) > 1:
+            return
+        image = await asyncio.to_thread(showing_only, page, shown) if shown else page
+        again = await read(image, RETRY_SAMPLING if shown in shown_before else {})
+        shown_before.append(shown)
+        reading.raw += again.raw
+        reading.problems += again.failures
+        await asyncio.to_thread(review.add_rereading, again.blocks, again.unfinished, gaps)
+        # The text layer has whatever else is missing.
+        if again.failures or not review.unread:
+            return

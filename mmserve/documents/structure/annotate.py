@@ -1,0 +1,41 @@
+"""Adds to a document's pages what only the PDF, or the pages before, can tell."""
+
+import asyncio
+from collections.abc import AsyncIterator, Iterable
+from contextlib import suppress
+
+from mmserve.documents.blocks import Block, Reading
+from mmserve.documents.pages.document import Document
+from mmserve.documents.structure.headings import HeadingLevels
+from mmserve.documents.structure.joins import BlockJoiner
+from mmserve.documents.structure.links import add_links
+from mmserve.errors import DocumentError
+
+
+class Annotator:
+    """Sets heading levels and links, on pages in order. If the file can no longer be read, they keep their text."""
+
+    def __init__(self, document: Document) -> None:
+        self._document = document
+        self._levels = HeadingLevels([])
+        with suppress(DocumentError):
+            self._levels = HeadingLevels(document.outline())
+
+    def annotate(self, number: int, blocks: list[Block]) -> None:
+        self._levels.assign(number, blocks)
+        with suppress(DocumentError):
+            add_links(self._document.links(number), blocks)
+
+
+async def join_pages(
+    document: Document, pages: Iterable[tuple[int, Reading]]
+) -> AsyncIterator[tuple[int, Reading]]:
+    """The same pages, annotated and with their blocks joined."""
+    annotator = await asyncio.to_thread(Annotator, document)
+    joiner = BlockJoiner()
+    for number, reading in pages:
+        await asyncio.to_thread(annotator.annotate, number, reading.blocks)
+        for page in joiner.add_page(number, reading):
+            yield page
+    for page in joiner.finish():
+        yield page

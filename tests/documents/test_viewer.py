@@ -1,0 +1,190 @@
+"""What was read is what GitHub's Markdown parser shows, and what docling-core reads too."""
+
+import json
+import os
+from html.parser import HTMLParser
+from pathlib import Path
+
+import pytest
+from docling_core.types.doc import ContentLayer, DoclingDocument
+from docling_core.types.doc.document import DocTagsDocument
+from hypothesis import assume, example, given, settings
+from hypothesis import strategies as st
+from PIL import Image
+
+from mmserve.documents.blocks import Block, Cell, Hyperlink, Reading
+from mmserve.documents.formats.replies import read_reply
+from mmserve.documents.render.inline import maths_spans
+from mmserve.documents.render.markdown import page_markdown
+from tests.documents.pdfs import gfm
+from tests.support.scripted import element
+
+
+class Shown(HTMLParser):
+    def __init__(self, markdown):
+        super().__init__()
+        self.text = ""
+        self.tags = []
+        self.feed(gfm(markdown))
+        self.text = " ".join(self.text.split())
+
+    def handle_starttag(self, tag, attributes):
+        self.tags.append(tag)
+        self.text += " " if tag == "br" else ""
+
+    def handle_data(self, data):
+        self.text += data
+
+
+PIECES = [
+    *"!\"#$%&'()*+,-./:;<=>?@[\\]^_`{|}~ \nab1é",
+    "  ",
+    "**",
+    "~~",
+    "```",
+    "---",
+    "1. ",
+    "2) ",
+    "[ ] ",
+    "[^1]",
+    "[a]: b",
+]
+PIECES += [
+    "](",
+    "<b>",
+    "<!--",
+    "&amp;",
+    "&#35;",
+    "http://a.org/",
+    "www.a.org",
+    "a@b.org",
+    r"\(",
+    r"\)",
+    " x ",
+]
+TEXTS = st.lists(st.sampled_from(PIECES), min_size=1, max_size=10).map("".join)
+ALLOWED_TAGS = {"p", "h2", "ul", "li", "table", "thead", "tbody", "tr", "th", "td", "br", "a"}
+
+
+@settings(max_examples=1500, derandomize=True, deadline=None)
+@given(TEXTS, st.sampled_from(["text", "heading", "list_item", "cell", "merged cell", "link"]))
+@example("It costs $5 and *not* 6 US$ now", "text")
+@example(r"Match \(\d+\) or \(*\*)", "text")
+def test_any_text_is_shown_as_it_is(text, kind):
+    assume(text.strip() and not list(maths_spans(text)))
+    if kind.endswith("cell"):
+        block = Block("table", None, text, cells=[Cell(text, 0, 0, column_span=1 + (kind != "cell"))])
+    elif kind == "link":
+        block = Block(
+            "text", None, text, links=[Hyperlink("https://a.org", len(text) // 3, 2 * len(text) // 3 + 1)]
+        )
+    else:
+        block = Block(kind, None, f"• {text}" if kind == "list_item" else text, level=2)
+    shown = Shown(page_markdown(1, Reading([block])))
+    assert shown.text == " ".join(text.split()) and set(shown.tags) <= ALLOWED_TAGS
+
+
+@pytest.mark.parametrize(
+    ("reply", "html"),
+    [
+        (element("text", "H$_{2}$O and CO$_{2}$"), "<p>H$_ {2}$O and CO$_ {2}$</p>"),
+        (element("text", "图书馆\n开放 open\nnow"), "<p>图书馆开放 open now</p>"),
+        (element("list_item", "150. a") + element("list_item", "157. b"), '<ol start="157">'),
+        (
+            element("otsl", "<ched>a<lcel><nl><rhed>b<fcel>1<nl>"),
+            '<th colspan="2">a</th></tr>\n<tr><th>b</th><td>1</td>',
+        ),
+        (
+            element(
+                "key_value_region",
+                element("key_0", "Name<link_1>") + element("key_2", "Age") + element("value_1", "Ann"),
+            ),
+            "<p>Name: Ann</p>\n<p>Age</p>",
+        ),
+        (element("picture", "<pie_chart>"), "figure: pie chart"),
+    ],
+)
+def test_structure_reaches_the_viewer(reply, html):
+    assert html in gfm(page_markdown(1, Reading(read_reply(reply))))
+
+
+OWN_REPLY = "".join(
+    [
+        element("title", "Minutes"),
+        element("section_header_level_2", "Fees"),
+        element(
+            "otsl",
+            "<ched>a<lcel><ched>b<nl><rhed>c<fcel>1<fcel>2<nl><ucel><ecel><fcel>3<nl>"
+            + element("caption", "Table 1"),
+        ),
+        element("picture", "<bar_chart>"),
+        f"<unordered_list>{element('list_item', 'Bread')}{element('list_item', 'Soup')}</unordered_list>",
+        element("formula", "x ^ { 2 }"),
+        element("page_footer", "7"),
+    ]
+)
+REFERENCES = (
+    sorted(Path(folder).glob("reference/*.json")) if (folder := os.environ.get("MMSERVE_TEST_PAGES")) else []
+)
+LABELS = {
+    "title": "heading",
+    "section_header": "heading",
+    "picture": "figure",
+    "page_header": "header",
+    "page_footer": "footer",
+}
+
+
+@pytest.mark.parametrize(
+    "reply",
+    [OWN_REPLY, *(json.loads(path.read_text())["text"] for path in REFERENCES)],
+    ids=lambda text: len(text),
+)
+def test_docling_core_reads_doctags_alike(reply):
+    document = DoclingDocument.load_from_doctags(
+        DocTagsDocument.from_doctags_and_image_pairs([reply], [Image.new("RGB", (500, 500))])
+    )
+    theirs = []
+    for item, _ in document.iterate_items(included_content_layers=set(ContentLayer), traverse_pictures=True):
+        content = getattr(item, "text", "").strip()
+        if item.label == "table":
+            content = [
+                (
+                    cell.text,
+                    cell.start_row_offset_idx,
+                    cell.start_col_offset_idx,
+                    cell.row_span,
+                    cell.col_span,
+                )
+                for cell in item.data.table_cells
+            ]
+        elif item.label == "picture" and item.meta:
+            content = item.meta.classification.predictions[0].class_name
+        theirs.append(
+            repr(
+                (
+                    LABELS.get(item.label.value, item.label.value),
+                    [round(edge) for edge in item.prov[0].bbox.as_tuple()],
+                    content,
+                )
+            )
+        )
+    ours = []
+    for block in read_reply(reply):
+        cells = [(c.text, c.row, c.column, c.row_span, c.column_span) for c in block.cells]
+        # docling-core loses the text of a <paragraph>.
+        if f">{block.text}</paragraph>" not in reply:
+            ours.append(
+                repr(
+                    (
+                        block.type,
+                        [round(500 * edge) for edge in block.box],
+                        cells or block.label or block.text.strip(),
+                    )
+                )
+            )
+    # It puts a caption before its figure, and we put it after.
+    assert sorted(ours) == sorted(theirs)
+    assert [each for each in ours if "'caption'" not in each] == [
+        each for each in theirs if "'caption'" not in each
+    ]

@@ -68,7 +68,8 @@ def parse(data: Path, work: Path, flags: list[str]) -> None:
         stem.parent.mkdir(parents=True, exist_ok=True)
         pages = PAGE_MARKER.split((work / "parsed" / f"{name}.md").read_text())[1:]
         for number, markdown in enumerate(pages, 1):
-            Path(f"{stem}_pg{number}_repeat1.md").write_text(UNSHOWN.sub("", markdown))
+            # Stripped, because the scorer finds a lone space in any phrase and calls that a match.
+            Path(f"{stem}_pg{number}_repeat1.md").write_text(UNSHOWN.sub("", markdown).strip())
 
 
 def report_pages(data: Path, work: Path) -> None:

@@ -1,6 +1,6 @@
 """Runs olmOCR-bench's checks and prints each result as JSON. `quality.py` starts it in the scorer's own Python.
 
-    python olmocr_score.py DATA MARKDOWN_FOLDER
+python olmocr_score.py DATA MARKDOWN_FOLDER
 """
 
 import json

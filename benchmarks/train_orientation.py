@@ -62,7 +62,9 @@ def degrade(sheet: Image.Image, size: int) -> Image.Image:
         pixels = 255 * (pixels > random.uniform(150, 210))
     sheet = Image.fromarray((255 - (255 - pixels.clip(0, 255)) * random.uniform(0.35, 1)).astype(np.uint8))
     file = io.BytesIO()
-    (ImageOps.invert(sheet) if random.random() < 0.08 else sheet).save(file, "JPEG", quality=random.randint(30, 95))
+    (ImageOps.invert(sheet) if random.random() < 0.08 else sheet).save(
+        file, "JPEG", quality=random.randint(30, 95)
+    )
     return Image.open(file)
 
 

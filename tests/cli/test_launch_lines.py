@@ -66,7 +66,8 @@ def test_vllm_as_mineru_launches_it(launch, caplog, limit):
         ("m --chat-template mine.jinja", "chat_template.jinja"),
         ("m --logits-processors mine:Processor", "only MinerU's"),
         ("m --api-keys a,b", "one key"),
-        ("m --quantization awq", "unrecognized arguments"),
+        ("m --quantization awq", "int8"),
+        ("m --enable-lora", "unrecognized arguments"),
         ("--port 1", "MODEL"),
     ],
 )

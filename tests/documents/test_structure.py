@@ -96,10 +96,10 @@ def test_headings_get_levels_from_their_numbers(read, levels):
 
 def test_headings_get_levels_from_the_outline(replay, tmp_path):
     def add_outline(writer):
-        writer.add_outline_item(
-            "Lamps", 0, writer.add_outline_item("The north pier", 0, writer.add_outline_item("Piers", 0))
-        )
-        writer.add_outline_item("Fees", 0)
+        parent = None
+        for title in ("Piers", "The north pier", "Lamps"):
+            parent = writer.add_outline_item(title=title, page_number=0, parent=parent)
+        writer.add_outline_item(title="Fees", page_number=0)
 
     titles = [
         Text(title, 50, 60 + 40 * n) for n, title in enumerate(["Piers", "The North Pier", "Lamps", "Fees"])

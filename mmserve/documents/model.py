@@ -29,6 +29,7 @@ MARGIN_TYPES = ("header", "footer")
 MAX_LIST_DEPTH = 20  # deeper items are written at this depth
 # A table is sparse if its grid has more squares than this, and than four for each of its cells.
 MAX_SPARSE_SQUARES = 10_000
+MIN_SURE = 0.6  # a word with less confidence is marked
 
 
 class Source(StrEnum):
@@ -54,6 +55,16 @@ class Style(msgspec.Struct):
     end: int
 
 
+class WordConfidence(msgspec.Struct):
+    start: int  # of the word's characters in the text
+    end: int
+    confidence: float  # from 0 to 1
+
+
+def unsure_of(words: list[WordConfidence]) -> list[WordConfidence]:
+    return [word for word in words if word.confidence < MIN_SURE]
+
+
 class Cell(msgspec.Struct):
     text: str
     row: int
@@ -64,6 +75,11 @@ class Cell(msgspec.Struct):
     links: list[Hyperlink] = []
     styles: list[Style] = []
     box: Box | None = None  # known only where the file gave the grid
+    confidences: list[WordConfidence] = []
+
+    @property
+    def unsure(self) -> list[WordConfidence]:
+        return unsure_of(self.confidences)
 
 
 class PageStart(msgspec.Struct):
@@ -93,6 +109,7 @@ class Block(msgspec.Struct, omit_defaults=True):
     corrections: list[Correction] = []
     links: list[Hyperlink] = []
     styles: list[Style] = []
+    confidences: list[WordConfidence] = []  # of each word that the model read
     # Evidence for the document's structure, which the JSON leaves out.
     type_size: float = 0  # of a heading that the file gave, in points
     continues_previous: bool = False  # its reader says that it goes on from the paragraph before
@@ -102,6 +119,10 @@ class Block(msgspec.Struct, omit_defaults=True):
     continuation: bool = False  # on the other parts
     page_starts: list[PageStart] = []  # on the whole
     parts: list[Part] = []  # on the whole
+
+    @property
+    def unsure(self) -> list[WordConfidence]:
+        return unsure_of(self.confidences)
 
     @property
     def reader(self) -> Literal["file", "model"]:

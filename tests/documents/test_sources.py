@@ -89,6 +89,8 @@ def test_max_pixels_holds_for_every_page(parse, tmp_path, capsys, name):
         (range(1, 6, 2), [1, 3, 5]),
         ("4-", [4, 5]),
         (" 1 \u2013 2\uff0c\uff15", [1, 2, 5]),
+        ("\uff11\uff0d\uff12\u3001\u3000\uff14\uff5e", [1, 2, 4, 5]),
+        ("1\u2014\u20142\uff1b4\u30fc5", [1, 2, 4, 5]),
     ],
 )
 def test_pages_as_people_give_them(pages, expected):

@@ -11,9 +11,10 @@ from numbers import Integral
 
 from mmserve.errors import DocumentError
 
-# With the commas of a Chinese keyboard, and the dash that word processors put in.
-SEPARATOR = re.compile("[,，、]")
-RANGE = re.compile(r"(?P<first>\d{1,18})(?:\s*(?P<dash>[-–])\s*(?P<last>\d{1,18})?)?")
+# With what Chinese and Japanese keyboards type, and the dashes that word processors put in.
+SEPARATOR = re.compile("[,，﹐、､;；]")
+DASH = "——|[-‐‑‒–—―−－﹣ー~～〜]"
+RANGE = re.compile(rf"(?P<first>\d{{1,18}})(?:\s*(?P<dash>{DASH})\s*(?P<last>\d{{1,18}})?)?")
 
 Pages = str | int | Iterable[int] | None
 

@@ -110,6 +110,7 @@ def test_bad_files_are_named_and_the_rest_go_on(parse, tmp_path, out, capsys):
     (tmp_path / "broken.pdf").write_bytes(b"%PDF-1.4 and no more")
     (tmp_path / "empty.pdf").touch()
     (tmp_path / "torn.tif").write_bytes(b"II*\0 and no more")
+    (tmp_path / "cut.png").write_bytes(save_pages(tmp_path / "cut.png", 1).read_bytes()[:-25])
     locked = pypdf.PdfWriter(save_blank_pdf(tmp_path / "open.pdf", 500, 600))
     locked.encrypt("sesame")
     locked.write(tmp_path / "locked.pdf")
@@ -117,7 +118,8 @@ def test_bad_files_are_named_and_the_rest_go_on(parse, tmp_path, out, capsys):
     said = capsys.readouterr().err
     for name, cause in [("broken", "a damaged PDF"), ("empty", "empty"), ("locked", "encrypted")]:
         assert f"{name}.pdf: not parsed: it is {cause}" in said
-    assert "torn.tif: not parsed" in said and "4 document(s) with problems" in said
+    assert "cut.png: not parsed: as an image, it is truncated or damaged" in said
+    assert "torn.tif: not parsed" in said and "5 document(s) with problems" in said
     assert visible(out) == ["open.md"]
     assert parse("locked.pdf", "open.pdf", "--password", "sesame") == 0
     assert visible(out) == ["locked.md", "open.md"]

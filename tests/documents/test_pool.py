@@ -22,7 +22,7 @@ from mmserve.documents.source.pool import PagePool
 from mmserve.documents.source.pooled import open_document, render_page
 from mmserve.errors import BadDocument, EngineStopped, Fault
 from tests.documents.pdfs import CASES
-from tests.support.samples import SAMPLE_PDF, noise_image
+from tests.support.samples import SAMPLE_PDF, image_bytes, noise_image
 from tests.support.scripted import save_pages
 
 FOREVER = partial(time.sleep, 600)
@@ -149,6 +149,11 @@ def png(size):
         (b"%PDF-1.4 and no more", {}, Fault.DAMAGED, "damaged PDF"),
         (b"II*\0 and no more", {}, Fault.DAMAGED, "damaged"),
         (b"II*\0\0\0\0\0", {}, Fault.DAMAGED, "no pages"),
+        (png((30, 40))[:12], {}, Fault.DAMAGED, "damaged"),
+        *[
+            (image_bytes(noise_image(99, 99), kind)[:-500], {}, Fault.DAMAGED, "truncated or damaged")
+            for kind in ("PNG", "JPEG", "GIF", "BMP", "WEBP")
+        ],
         (b"PK\3\4 a Word file", {}, Fault.UNSUPPORTED, "not in a supported format"),
         (b"\0\0\0\0ftypheic", {}, Fault.UNSUPPORTED, "HEIC"),
         (locked_pdf(), {}, Fault.ENCRYPTED, "give its password"),

@@ -22,6 +22,7 @@ from mmserve.errors import BadDocument, DocumentError, Fault
 from mmserve_vision import images
 
 HEAD_BYTES = 1024  # a PDF's signature may lie anywhere in these
+SIGNATURES = {"TIFF": tiff.SIGNATURES, "PNG": (b"\x89PNG",), "JPEG": (b"\xff\xd8\xff",)}
 MAX_STRIP_PIXELS = 32_000_000
 # A fax's pixels are up to four times as tall as wide. A greater ratio is a mistake in the file.
 MAX_PIXEL_ASPECT = 4.5
@@ -110,8 +111,9 @@ def identify_image(file: BinaryIO, max_pixels: int) -> Image.Image:
         )
     file.seek(0)
     head = file.read(HEAD_BYTES)
-    if head.startswith(tiff.SIGNATURES):
-        raise BadDocument("it is a damaged TIFF; export it or fetch it again")
+    for name, signature in SIGNATURES.items():
+        if head.startswith(signature):
+            raise BadDocument(f"it is a damaged {name}; export it or fetch it again")
     raise BadDocument(f"it is not a PDF, and as an image, {images.advice_for_unknown(head)}", fault)
 
 
@@ -166,6 +168,12 @@ class FileDocument:
                 return self._render_pdf(number)
             with self._open_image(number) as image:
                 return image_page(number, image, self._resolution)
+
+    def check_pixels(self) -> None:
+        """An image that was cut short has a sound header, so only decoding it shows the damage."""
+        with self._unchanged(), self._open_image(1) as image, images.decoding():
+            image.draft(None, (1, 1))  # a JPEG is then decoded at an eighth of its size
+            image.load()
 
     def outline(self) -> list[Bookmark]:
         if not self.is_pdf:

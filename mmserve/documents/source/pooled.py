@@ -104,7 +104,10 @@ async def open_file(
     opening = partial(
         open_with_outline, path.absolute(), resolution, password=password, max_pixels=max_pixels
     )
-    return PooledDocument(pool, *await pool.run(opening, opening), copy)
+    file, outline = await pool.run(opening, opening)
+    if file.num_pages == 1 and not file.is_pdf:  # of several pages, a damaged one fails alone
+        await pool.run(opening, file.check_pixels, extra_bytes=BYTES_PER_PIXEL * max_pixels)
+    return PooledDocument(pool, file, outline, copy)
 
 
 async def open_document(

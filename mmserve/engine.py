@@ -110,8 +110,9 @@ class Engine:
         options = ParseOptions.from_keywords(keywords)
         ranges = options.ranges()
         reader = await self._readers.reader(options)
+        name = str(source_path(source) or "")
         try:
-            with closing(await self._readers.open(openable(source), reader)) as document:
+            with closing(await self._readers.open(openable(source), reader, name)) as document:
                 numbers = select_pages(document.num_pages, ranges)
                 async with aclosing(pages_in_order(reader, document, numbers, max_held=max_held)) as pages:
                     async for page in pages:
@@ -189,12 +190,13 @@ class Readers:
         markup = choose_markup(options.markup, options.prompt, self._hints)
         return PageReader(LocalModel(self._frontend), markup, options, layout=self._layout)
 
-    async def open(self, source: Openable, reader: PageReader) -> Document:
+    async def open(self, source: Openable, reader: PageReader, name: str = "") -> Document:
         """Raises `DocumentError`."""
         return await open_document(
             self._pool,
             source,
             reader.markup.resolution,
+            name=name,
             password=reader.options.password,
             max_pixels=self._config.max_pixels,
         )

@@ -36,6 +36,8 @@ class Source(StrEnum):
     MODEL = "model"
     REREAD = "reread"  # the model, in a further request
     TEXT_LAYER = "text_layer"
+    # A file that states its structure, as Word does. Its blocks have no box, are whole, and have their true levels.
+    FILE = "file"
 
 
 class Correction(msgspec.Struct):
@@ -110,6 +112,10 @@ class Block(msgspec.Struct, omit_defaults=True):
     links: list[Hyperlink] = []
     styles: list[Style] = []
     confidences: list[WordConfidence] = []  # of each word that the model read
+    has_maths: bool = False  # the file's own text holds LaTeX between dollar signs
+    picture: bytes = (
+        b""  # a figure's PNG or JPEG, on a page that has no image to crop it from; not in the JSON
+    )
     # Evidence for the document's structure, which the JSON leaves out.
     type_size: float = 0  # of a heading that the file gave, in points
     continues_previous: bool = False  # its reader says that it goes on from the paragraph before
@@ -126,11 +132,11 @@ class Block(msgspec.Struct, omit_defaults=True):
 
     @property
     def reader(self) -> Literal["file", "model"]:
-        return "file" if self.source is Source.TEXT_LAYER else "model"
+        return "file" if self.source in (Source.TEXT_LAYER, Source.FILE) else "model"
 
     @property
     def may_hold_latex(self) -> bool:
-        return self.source is not Source.TEXT_LAYER
+        return self.has_maths or self.reader == "model"
 
 
 class Reading(msgspec.Struct):

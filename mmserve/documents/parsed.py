@@ -26,7 +26,7 @@ class ParsedPage:
     """One page's result, complete only if `problems` is empty. A notebook shows it with its boxes."""
 
     number: int
-    image: Image | None  # None if the page could not be drawn
+    image: Image | None  # None if the page could not be drawn, or has no look of its own, as in Word or Excel
     reading: Reading
 
     @property

@@ -150,7 +150,7 @@ class DoclingWriter:
             case "code":
                 return document.add_code(block.text, code_language=LANGUAGES.get(block.language.lower()))
             case "figure":
-                figure = image and crop_figure(image, block)
+                figure = crop_figure(image, block)
                 picture = document.add_picture(image=ImageRef.from_pil(figure, DPI) if figure else None)
                 picture.meta = picture_meta(block) if block.text or block.label else None
                 return picture

@@ -59,9 +59,7 @@ def block_html(block: Block, image: Image | None) -> str:
         case "table":
             return html_table(block, text_html)
         case "figure":
-            return image_html(image and crop_figure(image, block)) + (
-                f"<p>{text(block)}</p>" if block.text else ""
-            )
+            return image_html(crop_figure(image, block)) + (f"<p>{text(block)}</p>" if block.text else "")
         case "formula":
             return mathml(block.text, is_block=True)
         case "code" | "markdown":

@@ -13,7 +13,7 @@ INTERNAL_FIELDS = ("type_size", "continues_previous", "parts")
 
 
 def block_dict(block: Block) -> dict[str, Any]:
-    fields: dict[str, Any] = msgspec.to_builtins(replace(block, pages=[]))
+    fields: dict[str, Any] = msgspec.to_builtins(replace(block, pages=[], picture=b""))
     for name in INTERNAL_FIELDS:
         fields.pop(name, None)
         fields.get("joined", {}).pop(name, None)

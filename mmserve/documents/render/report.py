@@ -25,6 +25,7 @@ SOURCE_NAMES = {
     Source.MODEL: "read by the model",
     Source.REREAD: "read again by the model",
     Source.TEXT_LAYER: "from the file's text layer",
+    Source.FILE: "from the file",
 }
 STATUS_CLASSES = {Status.FAILED: "problem", Status.FLAGGED: "problem", Status.REPAIRED: "repair"}
 STYLE = """<style>

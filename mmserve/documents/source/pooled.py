@@ -115,10 +115,14 @@ async def open_document(
     source: Path | bytes | BinaryIO | Image.Image,
     resolution: Resolution,
     *,
+    name: str = "",
     password: str | None = None,
     max_pixels: int = MAX_PIXELS,
 ) -> Document:
-    """Raises `BadDocument`. Bytes are copied once, to a file in memory that the children read in place."""
+    """Raises `BadDocument`. Bytes are copied once, to a file in memory that the children read in place.
+
+    Only the ending of its `name` tells text, Markdown, CSV and e-mail apart.
+    """
     if isinstance(source, Image.Image):
         return await asyncio.to_thread(ImageDocument, source, resolution)
     open_path = partial(open_file, pool, resolution=resolution, password=password, max_pixels=max_pixels)

@@ -8,7 +8,7 @@ from collections import defaultdict
 
 from rapidfuzz import fuzz
 
-from mmserve.documents.model import Block
+from mmserve.documents.model import Block, Source
 from mmserve.documents.source.pdf import Bookmark
 from mmserve.documents.text import fold
 
@@ -64,7 +64,7 @@ class HeadingLevels:
 
     def assign(self, number: int, blocks: list[Block]) -> None:
         for block in blocks:
-            if block.type == "heading":
+            if block.type == "heading" and block.source is not Source.FILE:
                 block.level = (
                     self._of_sized(number, block) if block.type_size else self._of_read(number, block)
                 )

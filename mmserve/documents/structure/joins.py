@@ -10,7 +10,7 @@ from itertools import pairwise
 
 from msgspec.structs import replace
 
-from mmserve.documents.model import MARGIN_TYPES, Block, PageStart, Reading
+from mmserve.documents.model import MARGIN_TYPES, Block, PageStart, Reading, Source
 from mmserve.documents.structure.paragraphs import continues_paragraph, join_paragraph
 from mmserve.documents.structure.parts import BlockPart, Surroundings
 from mmserve.documents.structure.tables import continues_table, is_notice, join_table, says_nothing_new
@@ -69,7 +69,10 @@ class BlockJoiner:
             self._close_table()
         for index, block in enumerate(reading.blocks):
             part = BlockPart(number, block, block.box and block.box.turned(reading.rotation), surroundings)
-            if block.type == "table":
+            if block.source is Source.FILE:
+                self._close_table()
+                self._close_paragraph()
+            elif block.type == "table":
                 self._add_table(part, reading.blocks[max(index - 1, 0) : index + 2])
                 self._has_float_between = True
             elif block.type == "figure":

@@ -54,8 +54,8 @@ def preview(page: ParsedPage) -> Json:
 
 def page_event(page: ParsedPage, form: ParseForm, stem: str) -> Json:
     """Also names the page's figures in their blocks."""
-    image = page.image if form.reply.figures else None
-    figures = extract_figures(page.number, image, page.reading, stem + FIGURES_SUFFIX)
+    folder = stem + FIGURES_SUFFIX
+    figures = extract_figures(page.number, page.image, page.reading, folder) if form.reply.figures else {}
     event = {
         "event": "page",
         **page_dict(page.number, page.reading),

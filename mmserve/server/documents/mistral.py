@@ -114,7 +114,7 @@ class OcrPage:
 def keep_page(page: ParsedPage, options: OcrOptions, default_dpi: int) -> OcrPage:
     images = []
     for block in page.blocks:
-        figure = page.image and crop_figure(page.image, block)
+        figure = crop_figure(page.image, block)
         if not figure or min(figure.size) < options.image_min_size:
             continue
         url = None

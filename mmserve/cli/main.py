@@ -13,11 +13,11 @@ from mmserve.bench.load import BenchError
 from mmserve.bench.run import BenchConfig, bench
 from mmserve.cli.doctor.settings import DoctorConfig
 from mmserve.cli.flags import add_flags, settings
-from mmserve.cli.parse import run_parse
+from mmserve.cli.help import Parser
+from mmserve.cli.parse import add_parse_flags, run_parse
 from mmserve.cli.serve import add_serve_flags, parse_launch_line, run_serve
 from mmserve.config import EngineConfig
-from mmserve.documents.batch.settings import DEFAULT_MODEL, RunConfig
-from mmserve.documents.options import OutputOptions, ParseOptions
+from mmserve.documents.batch.settings import DEFAULT_MODEL
 from mmserve.errors import DocumentError, EngineError, LoadError
 from mmserve.host.preflight import import_torch_npu
 
@@ -39,29 +39,24 @@ async def run_doctor(args: argparse.Namespace) -> bool:
 
 
 def build_parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(prog="mmserve", description="Serve small vision-language models.")
+    parser = Parser(prog="mmserve", description="Serve small vision-language models.")
     parser.add_argument("--version", action="version", version=version("mmserve"))
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
 
-    def add_command(name: str, run: Any, summary: str) -> argparse.ArgumentParser:
+    def add_command(name: str, run: Any, summary: str, *, add_help: bool = True) -> Parser:
         # An abbreviated flag would stop working when a later release added another with the same start.
-        command = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
+        command = commands.add_parser(
+            name, help=summary, description=summary, allow_abbrev=False, add_help=add_help
+        )
         command.set_defaults(run=run, failure_status=FAILED)
         return command
 
     command = add_command("serve", run_serve, "run the OpenAI-compatible server")
     add_serve_flags(command)
 
-    command = add_command("parse", run_parse, "turn documents into Markdown")
-    command.add_argument(
-        "inputs", metavar="INPUT", nargs="*", type=Path, help="PDFs, images, folders or globs"
-    )
-    command.add_argument("-o", "--output", metavar="DIR", required=True, type=Path, help="gets <stem>.md")
-    add_flags(command, ParseOptions, "reading")
-    add_flags(command, OutputOptions, "output")
-    add_flags(command, RunConfig, "the run")
+    command = add_command("parse", run_parse, "turn documents into Markdown", add_help=False)
+    add_parse_flags(command)
     command.set_defaults(failure_status=INCOMPLETE)
-    add_flags(command, EngineConfig, "engine")
 
     command = add_command("bench", run_bench, "measure any OpenAI-style server")
     command.add_argument(

@@ -8,6 +8,7 @@ from dataclasses import replace
 from typing import Any
 
 from mmserve.cli.flags import add_flags, settings
+from mmserve.cli.help import USAGE_ERROR
 from mmserve.cli.launch.translate import Translator
 from mmserve.config import EngineConfig
 from mmserve.host.download import pin_files
@@ -19,7 +20,6 @@ from mmserve.server.settings import ScaleConfig, ServerConfig
 logger = logging.getLogger(__name__)
 
 LOG_LEVELS = ("debug", "info", "warning", "error", "critical")
-USAGE_ERROR = 2  # as in argparse
 
 
 def add_serve_flags(command: argparse.ArgumentParser) -> None:

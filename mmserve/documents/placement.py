@@ -1,0 +1,181 @@
+"""Where each word of a block lies. A model gives only the block's box, so the words are fitted to the ink in it."""
+
+import math
+import re
+import unicodedata
+from bisect import bisect_right
+from itertools import accumulate, groupby
+from typing import NamedTuple
+
+import numpy as np
+from PIL import ImageOps
+from PIL.Image import Image
+
+from mmserve.documents.alignment import STEPS_PER_EM, Span, Track, align
+from mmserve.documents.boxes import WHOLE_PAGE, Box
+from mmserve.documents.model import Block, num_columns, table_rows, table_text
+from mmserve.documents.source.scan.lines import lines_of
+from mmserve.documents.source.scan.marks import find_marks
+from mmserve.documents.text import CJK
+
+WORD = re.compile(rf"[{CJK}]|[^\s{CJK}]+")
+# In shares of the page. A model's box is a little off, and a glyph that it cuts must be seen whole.
+SLACK = 0.003
+MARGIN = 0.015
+# In ems, as in most faces.
+WIDTHS = {
+    **dict.fromkeys("il.,:;'|!\u2019\u3001\u3002\uff0c\uff1a", 0.27),
+    **dict.fromkeys("Ijtfr-()[]/", 0.35),
+    **dict.fromkeys("mwMW@%\u2014", 0.83),
+}
+USUAL_WIDTH, CAPITAL_WIDTH = 0.53, 0.66
+LINE_PITCH = 1.2
+
+Lines = list[list[Box]]  # runs of ink, in pixels
+
+
+class PlacedWord(NamedTuple):
+    """A run of characters between spaces, or one CJK character."""
+
+    start: int  # of its characters in the block's text
+    end: int
+    box: Box
+    line: int  # words of a block that have the same lie on one line of print
+
+
+class Fit(NamedTuple):
+    cost: float
+    words: list[PlacedWord]  # in pixels
+
+
+def direction(text: str) -> int:
+    """Above 0 if most of its letters run from the left, and below if from the right."""
+    kinds = list(map(unicodedata.bidirectional, text))
+    return kinds.count("L") - kinds.count("R") - kinds.count("AL")
+
+
+def width_of(char: str, *, is_monospaced: bool = False) -> float:
+    if unicodedata.category(char) in ("Mn", "Me", "Cf"):
+        return 0.01
+    if char in WIDTHS and not is_monospaced:
+        return WIDTHS[char]
+    if unicodedata.east_asian_width(char) in "WF":
+        return 1
+    return CAPITAL_WIDTH if char.isupper() and not is_monospaced else USUAL_WIDTH
+
+
+def ink_in(image: Image, box: Box) -> Lines:
+    window = Box(*box.padded(MARGIN, MARGIN).in_pixels(*image.size))
+    if min(window.width, window.height) < 1:
+        return []
+    grey = image.crop(window).convert("L")
+    darkest, paper, lightest = np.percentile(np.asarray(grey), [2, 50, 98])
+    if lightest - paper > 2 * (paper - darkest):
+        grey = ImageOps.invert(grey)
+    inner = window.inner(Box(*box.padded(SLACK, SLACK).in_pixels(*image.size)))
+    return [list(map(window.outer, line.words)) for line in lines_of(find_marks(grey), inner)]
+
+
+def even_lines(box: Box, text: str) -> Lines:
+    """For print that cannot be made out: as many lines as the text needs to fill the box."""
+    needed = math.sqrt(USUAL_WIDTH * len(text) * box.height / (LINE_PITCH * box.width))
+    count = max(round(needed), len(text.splitlines()))
+    return [[box.outer(Box(0, at / count, 1, (at + 1) / count))] for at in range(count)]
+
+
+def as_printed(words: list[re.Match[str]], way: int) -> list[re.Match[str]]:
+    """Neighbours that run against the `way` of their text lie in the reverse order."""
+    stretches = groupby(words, lambda word: direction(word[0]) * way < 0)
+    return [word for is_against, group in stretches for word in list(group)[:: -1 if is_against else 1]]
+
+
+def fit(text: str, pieces: list[range], lines: Lines) -> Fit:
+    """Each piece of the text starts a line."""
+    words: list[re.Match[str]] = []
+    firsts = set()
+    way = -1 if direction(text) < 0 else 1
+    for piece in pieces:
+        firsts.add(len(words))
+        words += as_printed(list(WORD.finditer(text, piece.start, piece.stop)), way)
+    if not (words and lines):
+        return Fit(math.inf if words else 0, [])
+
+    def mirrored(box: Box) -> Box:
+        return box if way > 0 else Box(-box.right, box.top, -box.left, box.bottom)
+
+    lines = [list(map(mirrored, line[::way])) for line in lines]
+    length = sum(run.width for line in lines for run in line)
+    fits = []
+    for is_monospaced in (False, True):
+        spans = [
+            Span(
+                ems=sum(width_of(char, is_monospaced=is_monospaced) for char in word[0]),
+                follows_space=not text[word.start() - 1 : word.start()].strip(),
+                starts_line=index in firsts,
+            )
+            for index, word in enumerate(words)
+        ]
+        track = Track(lines, length / max(sum(span.ems for span in spans) * STEPS_PER_EM, 1))
+        cost, found = align(spans, track)
+        places = zip(words, map(track.place, found), strict=True)
+        fits.append(
+            Fit(cost, [PlacedWord(*word.span(), mirrored(box), line) for word, (line, box) in places])
+        )
+    return min(fits)
+
+
+def in_columns(lines: Lines, count: int) -> list[Lines]:
+    """From the left, parted at the gutters that the most lines leave clear for the longest."""
+    left = math.floor(min(line[0].left for line in lines))
+    crossing = np.zeros(math.ceil(max(line[-1].right for line in lines)) - left + 1)
+    for run in (run for line in lines for run in line):
+        crossing[int(run.left) - left : math.ceil(run.right) - left] += 1
+    gutters: dict[float, float] = {}  # by their middles
+    for most in range(len(lines) // 3 + 1):
+        clear = np.flatnonzero(np.diff(crossing <= most, prepend=False, append=False)).reshape(-1, 2)
+        for start, end in clear.tolist():
+            if start and end < len(crossing):
+                known = [middle for middle in gutters if start <= middle - left <= end]
+                middle = max(known, key=gutters.__getitem__, default=left + (start + end) / 2)
+                gutters[middle] = gutters.get(middle, 0) + end - start
+    edges = sorted(sorted(gutters, key=gutters.__getitem__, reverse=True)[: count - 1])
+    columns: list[Lines] = [[] for _ in range(count)]
+    for line in lines:
+        for column, runs in groupby(line, lambda run: bisect_right(edges, (run.left + run.right) / 2)):
+            columns[column].append(list(runs))
+    return columns
+
+
+def fit_columns(block: Block, lines: Lines) -> Fit:
+    """Where cells hold several lines, only a column has its words in the order of its ink."""
+    count = num_columns(block.cells)
+    pieces: list[list[range]] = [[] for _ in range(count)]
+    start = 0
+    for row in table_rows(block.cells):
+        for cell in row:
+            pieces[cell.column].append(range(start, start + len(cell.text)))
+            start += len(cell.text) + 1
+        start += not row
+    columns = in_columns(lines, count)[:: -1 if direction(block.text) < 0 else 1]
+    fits = [fit(block.text, *each) for each in zip(pieces, columns, strict=True)]
+    words = [
+        word._replace(line=word.line * count + column)
+        for column, each in enumerate(fits)
+        for word in each.words
+    ]
+    return Fit(sum(each.cost for each in fits), words)
+
+
+def place_words(image: Image, block: Block) -> list[PlacedWord]:
+    """Every word of the block, in the text's order. The image must be upright, and the block's box on it."""
+    text = block.text
+    if not text.strip():
+        return []
+    page = Box(0, 0, *image.size)
+    box = (block.box or WHOLE_PAGE).padded(0, 0)
+    lines = ink_in(image, box) or even_lines(page.outer(box.padded(SLACK, SLACK)), text)
+    ends = [0, *accumulate(map(len, text.splitlines(keepends=True)))]
+    best = fit(text, list(map(range, ends, ends[1:])), lines)
+    if 1 < num_columns(block.cells) <= len(block.cells) and text == table_text(block.cells):
+        best = min(best, fit_columns(block, lines))
+    return sorted(word._replace(box=page.inner(word.box).rounded()) for word in best.words)

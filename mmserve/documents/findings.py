@@ -43,6 +43,8 @@ class Kind(StrEnum):
     REORDERED = auto()
     MISSING_FONT = auto()
 
+    NO_CONFIDENCE = auto()
+
 
 # The status that each kind gives its page, and its sentence, which follows "page 3". A sentence gets the count of
 # the page's findings of that kind, and each of their values as a list.
@@ -75,6 +77,11 @@ KINDS: dict[Kind, tuple[Status, str]] = {
         Status.REPAIRED,
         "uses the font {font}, which is neither embedded nor installed; "
         "to have it drawn, install a CJK font such as fonts-wqy-microhei or fonts-noto-cjk",
+    ),
+    Kind.NO_CONFIDENCE: (
+        Status.UNVERIFIED,
+        "has no unsure words marked, since its replies came without logprobs; "
+        "to have them marked, read it into a new folder with a model or a server that gives them",
     ),
 }
 MAX_LISTED_VALUES = 10

@@ -111,7 +111,7 @@ class Block(msgspec.Struct, omit_defaults=True):
     corrections: list[Correction] = []
     links: list[Hyperlink] = []
     styles: list[Style] = []
-    confidences: list[WordConfidence] = []  # of each word that the model read
+    confidences: list[WordConfidence] = []  # of each word that the model read; a table's are in its cells
     has_maths: bool = False  # the file's own text holds LaTeX between dollar signs
     picture: bytes = (
         b""  # a figure's PNG or JPEG, on a page that has no image to crop it from; not in the JSON
@@ -127,8 +127,25 @@ class Block(msgspec.Struct, omit_defaults=True):
     parts: list[Part] = []  # on the whole
 
     @property
+    def rated_words(self) -> list[WordConfidence]:
+        """The confidences by their places in `text`, for a table too."""
+        if not self.cells:
+            return self.confidences
+        words = []
+        offset = 0
+        for row in table_rows(self.cells):
+            for cell in row:
+                words += [
+                    WordConfidence(offset + word.start, offset + word.end, word.confidence)
+                    for word in cell.confidences
+                ]
+                offset += len(cell.text) + 1
+            offset += not row
+        return words
+
+    @property
     def unsure(self) -> list[WordConfidence]:
-        return unsure_of(self.confidences)
+        return unsure_of(self.rated_words)
 
     @property
     def reader(self) -> Literal["file", "model"]:

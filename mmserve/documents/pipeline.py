@@ -8,6 +8,7 @@ from functools import partial
 from itertools import islice
 
 from mmserve.documents.assembler import PageOrder
+from mmserve.documents.confidence import note_unrated
 from mmserve.documents.failures import flag_errors
 from mmserve.documents.findings import Finding, Kind
 from mmserve.documents.model import Reading
@@ -103,6 +104,7 @@ async def parse_page(reader: PageReader, job: PageJob, activities: Activities) -
         reading = Reading()
         with flag_errors(reading.findings):
             reading = await reader.read(prepared, job.transcript, job.document if reads_file else None)
+        note_unrated(reading)
         job.transcript.conclude(reading)
         return ParsedPage(job.number, prepared.image, reading)
     finally:

@@ -5,6 +5,7 @@ from dataclasses import KW_ONLY, dataclass, replace
 from functools import partial
 
 from mmserve.documents.boxes import Box
+from mmserve.documents.confidence import rate_words
 from mmserve.documents.findings import Kind, Status
 from mmserve.documents.model import Attempt, BlockType, Reading
 from mmserve.documents.options import ParseOptions
@@ -124,6 +125,7 @@ class PageReader:
         attempt = client.attempt
         reply = await client.request(page.image, prompt, prediction=page.text)
         attempt.blocks = await asyncio.to_thread(self.markup.read, reply.text)
+        await asyncio.to_thread(rate_words, attempt.blocks, reply)
         if client.evidence and self.markup.read is not read_reply:
             await asyncio.to_thread(place_blocks, attempt.blocks, client.evidence)
         if not reply.is_complete and not ends_between_blocks(reply.text):

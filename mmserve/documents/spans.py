@@ -1,4 +1,4 @@
-"""Cuts and joins the text of a block or a cell, so that its links and styles stay on their characters."""
+"""Cuts and joins the text of a block or a cell, so that its links, styles and confidences stay on their characters."""
 
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterable, Sequence
@@ -8,10 +8,10 @@ from typing import TypeVar
 
 from msgspec.structs import replace
 
-from mmserve.documents.model import Block, Cell, Hyperlink, Part, Style
+from mmserve.documents.model import Block, Cell, Hyperlink, Part, Style, WordConfidence
 
 Holder = TypeVar("Holder", Block, Cell)
-Span = TypeVar("Span", Hyperlink, Style)
+Span = TypeVar("Span", Hyperlink, Style, WordConfidence)
 
 
 def spans_between(spans: Iterable[Span], start: int, end: int) -> list[Span]:
@@ -34,6 +34,7 @@ def excerpt(holder: Holder, start: int, end: int | None = None) -> Holder:
         text=holder.text[start:end],
         links=spans_between(holder.links, start, end),
         styles=spans_between(holder.styles, start, end),
+        confidences=spans_between(holder.confidences, start, end),
     )
 
 
@@ -45,6 +46,7 @@ def concatenated(holders: Sequence[Holder]) -> Holder:
         text="".join(each.text for each in holders),
         links=[link for each, offset in placed for link in moved(each.links, offset)],
         styles=[style for each, offset in placed for style in moved(each.styles, offset)],
+        confidences=[word for each, offset in placed for word in moved(each.confidences, offset)],
     )
 
 

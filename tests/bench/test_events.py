@@ -5,7 +5,7 @@ import pytest
 
 from mmserve.bench.load import Timing, read_events
 from mmserve.documents.read.activity import open_request
-from mmserve.documents.read.remote import reply_pieces
+from mmserve.documents.read.completions import reply_pieces
 
 TEXT = "表\u2028a\x85b"
 STREAM = (

@@ -3,6 +3,8 @@
 import base64
 import io
 import json
+import math
+import re
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -39,6 +41,7 @@ class Handler(BaseHTTPRequestHandler):
 
     def do_POST(self):
         body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+        self.wants_logprobs = body.get("logprobs")
         image, *texts = body["messages"][-1]["content"]
         prompt = texts[0]["text"] if texts else None
         pixels = base64.b64decode(image["image_url"]["url"].partition(",")[2])
@@ -52,7 +55,17 @@ class Handler(BaseHTTPRequestHandler):
                 self.stream(pieces)
             case reply:
                 content, reason = (reply, "stop") if isinstance(reply, str) else reply
-                self.answer(200, {"choices": [{"message": {"content": content}, "finish_reason": reason}]})
+                choice = {"message": {"content": content}, "finish_reason": reason}
+                self.answer(200, {"choices": [choice | self.logprobs(content)]})
+
+    def logprobs(self, text):
+        if not (self.wants_logprobs and self.server.doubts is not None):
+            return {}
+        tokens = [
+            {"token": token, "logprob": math.log(self.server.doubts.get(token, 1))}
+            for token in re.findall(r"\w+|\W", text or "")
+        ]
+        return {"logprobs": {"content": tokens}}
 
     def answer(self, status, body):
         with suppress(ConnectionError):  # a test may have killed the client
@@ -63,7 +76,9 @@ class Handler(BaseHTTPRequestHandler):
 
     def stream(self, pieces):
         def send(text, reason):
-            event = {"choices": [{"delta": {"content": text}, "finish_reason": reason}]}
+            event = {
+                "choices": [{"delta": {"content": text}, "finish_reason": reason, **self.logprobs(text)}]
+            }
             self.wfile.write(f"data: {json.dumps(event, ensure_ascii=False)}\n\n".encode())
 
         self.send_response(200)
@@ -91,6 +106,7 @@ class ScriptedServer(ThreadingHTTPServer):
         self.root = "ibm-granite/granite-docling-258M"
         self.listing = {}  # further fields of its model
         self.script = name_the_shade
+        self.doubts = {}  # the probabilities of words that are not certain; None for a server without logprobs
         self.asked = []
 
     def take_shades(self):

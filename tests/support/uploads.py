@@ -93,7 +93,8 @@ def scripted_replies(script):
         asked.append(question := Asked(dict(options), image["image"], text["text"]))
         should_stop("")
         reply = script(question)
-        return ChatReply(text=await reply if inspect.isawaitable(reply) else reply, finish_reason="stop")
+        reply = await reply if inspect.isawaitable(reply) else reply
+        return ChatReply(text=reply, finish_reason="stop", confidences=bytes([100]) * len(reply))
 
     with patch.object(LocalModel, "complete", complete):
         yield asked

@@ -10,6 +10,7 @@ from typing import Any, Protocol
 from PIL.Image import Image
 
 from mmserve.documents.boxes import WHOLE_PAGE, Box
+from mmserve.documents.confidence import ScoredToken, rate_characters
 from mmserve.documents.findings import Finding, Kind, failure
 from mmserve.documents.model import Attempt, BlockType
 from mmserve.documents.plan.regions import Region
@@ -40,15 +41,22 @@ class ReplyPiece(Protocol):
     @property
     def finish_reason(self) -> str | None: ...
 
+    @property
+    def logprobs(self) -> Sequence[ScoredToken] | None: ...
+
 
 async def collect_reply(pieces: AsyncGenerator[ReplyPiece, None], should_stop: StopCheck) -> ChatReply:
     reply = ChatReply(text="", finish_reason=None)
+    tokens: list[ScoredToken] = []
     async with aclosing(pieces):
         async for piece in pieces:
             reply.text += piece.text
+            tokens += piece.logprobs or ()
             reply.finish_reason = piece.finish_reason or reply.finish_reason
             if not reply.finish_reason and should_stop(reply.text):
-                return ChatReply(text=reply.text, finish_reason="length")
+                reply.finish_reason = "length"
+                break
+    reply.confidences = rate_characters(reply.text, tokens)
     return reply
 
 
@@ -65,6 +73,7 @@ async def task_group() -> AsyncIterator[asyncio.TaskGroup]:
 @dataclass(kw_only=True)
 class UsableText:
     text: str
+    confidences: bytes | None  # as a `ChatReply`'s; `rate_words` takes them to blocks
     is_complete: bool
 
 
@@ -108,6 +117,7 @@ class PageClient:
         name = self.name(name_boxes([place]), image.size, self.system, prompt, options)
         options = {
             "prediction": {"type": "content", "content": prediction} if prediction else None,
+            "logprobs": True,
             **options,
         }
         options = {option: value for option, value in options.items() if value is not None}
@@ -123,7 +133,7 @@ class PageClient:
         async def ask() -> ChatReply:
             reply = await self.model.complete(messages, options, should_stop)
             end = find_end(reply.text)
-            return reply if end is None else ChatReply(text=reply.text[:end], finish_reason="stop")
+            return reply if end is None else reply.until(end, "stop")
 
         try:
             reply = await self.transcript.reply(name, ask)
@@ -131,19 +141,21 @@ class PageClient:
             raise
         except (InvalidRequest, EngineError) as error:
             attempt.failures.append(failure(Kind.REQUEST_FAILED, error))
-            return UsableText(text="", is_complete=False)
+            return UsableText(text="", confidences=b"", is_complete=False)
         attempt.raw[index] = reply.text
         is_cut = reply.finish_reason == "length"
         if loops and (start := loops.loop_start(reply.text, is_cut=is_cut)) is not None:
             attempt.cuts.append(Finding(Kind.LOOP))
-            return UsableText(text=reply.text[:start], is_complete=False)
-        if is_cut:
+            reply = reply.until(start, "length")
+        elif is_cut:
             attempt.cuts.append(Finding(Kind.CUT_OFF))
         elif reply.finish_reason != "stop":
             attempt.failures.append(
                 failure(Kind.CUT_OFF_BY_SERVER, reply.finish_reason or "no finish_reason")
             )
-        return UsableText(text=reply.text, is_complete=reply.finish_reason == "stop")
+        return UsableText(
+            text=reply.text, confidences=reply.confidences, is_complete=reply.finish_reason == "stop"
+        )
 
 
 def name_boxes(boxes: Iterable[Box]) -> str:

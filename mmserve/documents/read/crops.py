@@ -11,6 +11,7 @@ from PIL import ImageOps
 from PIL.Image import Image
 
 from mmserve.documents.boxes import Box, enclosing
+from mmserve.documents.confidence import rate_words
 from mmserve.documents.findings import Kind, failure
 from mmserve.documents.model import Block
 from mmserve.documents.read.client import PageClient, RegionPlanner, task_group
@@ -221,13 +222,16 @@ async def read_crops(
             )
             for region, (crop, text) in zip(written, crops, strict=True)
         }
-    texts = {region: task.result().text for region, task in replies.items()}
-    contents = await asyncio.to_thread(
-        lambda: [
-            from_file[each] if each in from_file else read_crop(pipeline, each, texts.get(each, ""))
-            for each in regions
-        ]
-    )
+
+    def blocks_of(region: Region) -> list[Block]:
+        if region not in replies:
+            return from_file[region] if region in from_file else read_crop(pipeline, region, "")
+        reply = replies[region].result()
+        blocks = read_crop(pipeline, region, reply.text)
+        rate_words(blocks, reply)
+        return blocks
+
+    contents = await asyncio.to_thread(lambda: list(map(blocks_of, regions)))
     attach_formula_numbers(regions, contents)
     for region, blocks in zip(regions, contents, strict=True):
         attempt.blocks += blocks

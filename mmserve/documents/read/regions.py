@@ -6,6 +6,7 @@ from functools import partial
 from typing import Any
 
 from mmserve.documents.boxes import WHOLE_PAGE
+from mmserve.documents.confidence import rate_words
 from mmserve.documents.findings import Finding, Kind
 from mmserve.documents.model import MARGIN_TYPES, Attempt, Block, Reading
 from mmserve.documents.plan.crops import USUAL_TYPE_POINTS
@@ -71,6 +72,7 @@ async def ask(crop: Page, region: Region, client: PageClient, markup: Markup) ->
     for block in blocks:
         block.box = block.box and sheet.place.inner(block.box).padded(0, 0)
     client.attempt.blocks = as_planned(blocks, region)
+    await asyncio.to_thread(rate_words, client.attempt.blocks, reply)
     client.attempt.unfinished = [] if reply.is_complete else client.attempt.blocks[-1:]
     return client.attempt
 

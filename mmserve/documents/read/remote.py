@@ -4,18 +4,20 @@ import asyncio
 import io
 import logging
 import random
-from collections.abc import AsyncGenerator, Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Callable, Mapping
 from contextlib import aclosing
+from functools import partial
 from typing import Any, TypeVar
 
 import httpx
 import msgspec
 import pybase64
-from httpx_sse import EventSource
 from PIL import Image
 
+from mmserve.documents.confidence import rate_characters
 from mmserve.documents.read.activity import RequestActivity, open_request
 from mmserve.documents.read.client import Messages, StopCheck, collect_reply
+from mmserve.documents.read.completions import decode_piece, reply_pieces
 from mmserve.documents.read.proxies import open_transport
 from mmserve.documents.read.transcript import ChatReply
 from mmserve.errors import DocumentError, EngineError
@@ -28,6 +30,7 @@ TRANSIENT_STATUSES = {408, 429, 500, 502, 503, 504}
 FATAL_STATUSES = {401, 403, 404, 405}
 # What a gateway, or a server whose engine has died, answers. One slow or bad page can cause them too.
 DOWN_STATUSES = {502, 503, 504}
+REFUSING_STATUSES = {400, 422}
 PROBE_SIDE = 64
 # Servers that count a stream's tokens in each event if asked. Others may refuse the option.
 COUNTING_OWNERS = ("mmserve", "vllm")
@@ -41,23 +44,8 @@ class ConnectionDropped(EngineError):
     """A tunnel or a container's port does this to every request once the server behind it has died."""
 
 
-class RemoteMessage(msgspec.Struct):
-    content: str | None = None
-
-
-class RemoteChoice(msgspec.Struct):
-    message: RemoteMessage | None = None  # of a whole reply
-    delta: RemoteMessage | None = None  # of a stream's event
-    finish_reason: str | None = None
-
-
-class RemoteUsage(msgspec.Struct):
-    completion_tokens: int | None = None
-
-
-class RemoteCompletion(msgspec.Struct):
-    choices: list[RemoteChoice]
-    usage: RemoteUsage | None = None
+class RequestRefused(EngineError):
+    """The server finds fault with the request, and may not say with what."""
 
 
 class ListedModel(msgspec.Struct):
@@ -126,37 +114,6 @@ def describe_error(error: httpx.RequestError) -> str:
     return f"{type(error).__name__} {error}".strip()
 
 
-def decode_reply(data: bytes | str, activity: RequestActivity) -> ChatReply:
-    completion = msgspec.json.decode(data, type=RemoteCompletion)
-    # An event that only counts tokens has no choice.
-    choice = completion.choices[0] if completion.choices else RemoteChoice()
-    message = choice.delta or choice.message or RemoteMessage()
-    if completion.usage and completion.usage.completion_tokens:
-        activity.add_tokens(completion.usage.completion_tokens - activity.num_tokens)
-    elif message.content:
-        activity.add_tokens(1)  # most servers send an event for each token
-    return ChatReply(text=message.content or "", finish_reason=choice.finish_reason)
-
-
-async def reply_pieces(
-    response: httpx.Response, activity: RequestActivity
-) -> AsyncGenerator[ChatReply, None]:
-    """Raises as a dropped connection does if the stream breaks off, so that the request is tried again."""
-    has_ended = False
-    async for event in EventSource(response).aiter_sse():
-        if event.data.strip() == "[DONE]":
-            return
-        if event.data:
-            try:
-                piece = decode_reply(event.data, activity)
-            except msgspec.DecodeError:
-                raise httpx.ReadError(event.data[:300]) from None
-            has_ended = has_ended or bool(piece.finish_reason)
-            yield piece
-    if not has_ended:
-        raise httpx.ReadError("the stream ended early")
-
-
 async def send(
     client: httpx.AsyncClient,
     request: httpx.Request,
@@ -216,9 +173,50 @@ class RemoteModel:
         self._model = model
         self._retries = retries
         self._slots = asyncio.Semaphore(MAX_REQUESTS)
+        self._takes_logprobs: bool | None = None  # None until a reply has shown it
+        self._has_warned = False
 
     async def complete(
         self, messages: Messages, options: Mapping[str, Any], should_stop: StopCheck
+    ) -> ChatReply:
+        with open_request() as activity:
+            async with self._slots:
+                reply = await self._ask_as_allowed(
+                    partial(self._ask, messages, should_stop, activity), options
+                )
+        if options.get("logprobs") and reply.confidences is None and not self._has_warned:
+            self._has_warned = True
+            logger.warning(
+                "the server gives no logprobs, so no word is marked as unsure, and scans are unverified"
+            )
+        return reply
+
+    async def _ask_as_allowed(
+        self, ask: Callable[[Mapping[str, Any]], Awaitable[ChatReply]], options: Mapping[str, Any]
+    ) -> ChatReply:
+        """A server that refuses `logprobs` is asked without."""
+        if not options.get("logprobs"):
+            return await ask(options)
+        if self._takes_logprobs is not False:
+            try:
+                reply = await ask(options)
+            except (EngineError, DocumentError) as error:
+                may_be_why = isinstance(error, RequestRefused) and not self._takes_logprobs
+                if not (may_be_why or "logprobs" in str(error).lower()):
+                    raise
+            else:
+                self._takes_logprobs = True
+                return reply
+        reply = await ask({name: value for name, value in options.items() if "logprobs" not in name})
+        self._takes_logprobs = self._takes_logprobs or False
+        return reply
+
+    async def _ask(
+        self,
+        messages: Messages,
+        should_stop: StopCheck,
+        activity: RequestActivity,
+        options: Mapping[str, Any],
     ) -> ChatReply:
         async def read(response: httpx.Response) -> ChatReply:
             if response.is_success and "text/event-stream" in response.headers.get("Content-Type", ""):
@@ -231,19 +229,20 @@ class RemoteModel:
             if response.status_code in DOWN_STATUSES:
                 await self._end_run_if_down()
             try:
-                return decode_reply(data, activity)
+                whole = decode_piece(data, activity)
             except msgspec.DecodeError:
-                raise EngineError(describe(response)) from None
+                kind = RequestRefused if response.status_code in REFUSING_STATUSES else EngineError
+                raise kind(describe(response)) from None
+            confidences = rate_characters(whole.text, whole.logprobs or ())
+            return ChatReply(text=whole.text, finish_reason=whole.finish_reason, confidences=confidences)
 
-        with open_request() as activity:
-            async with self._slots:
-                body = await asyncio.to_thread(encode_request, self._model, messages, options)
-                request = self._client.build_request("POST", CHAT_ROUTE, content=body)
-                try:
-                    return await send(self._client, request, read, retries=self._retries)
-                except ConnectionDropped:
-                    await self._end_run_if_down()
-                    raise
+        body = await asyncio.to_thread(encode_request, self._model, messages, options)
+        request = self._client.build_request("POST", CHAT_ROUTE, content=body)
+        try:
+            return await send(self._client, request, read, retries=self._retries)
+        except ConnectionDropped:
+            await self._end_run_if_down()
+            raise
 
     async def _end_run_if_down(self) -> None:
         """If the smallest request fails too, the page is not to blame."""

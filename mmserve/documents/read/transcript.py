@@ -11,6 +11,12 @@ from mmserve.documents.model import Reading
 class ChatReply:
     text: str
     finish_reason: str | None  # None until it has ended
+    # For each character, its token's probability in percent. None if the model gave none.
+    confidences: bytes | None = None
+
+    def until(self, end: int, finish_reason: str | None) -> "ChatReply":
+        confidences = self.confidences and self.confidences[:end]
+        return ChatReply(text=self.text[:end], finish_reason=finish_reason, confidences=confidences)
 
 
 class RequestName(NamedTuple):

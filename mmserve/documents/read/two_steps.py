@@ -13,6 +13,7 @@ from mineru_vl_utils.mineru_client import DEFAULT_PROMPTS, DEFAULT_SAMPLING_PARA
 from PIL import Image
 
 from mmserve.documents.boxes import Box
+from mmserve.documents.confidence import rate_words
 from mmserve.documents.findings import Finding, Kind
 from mmserve.documents.model import Block
 from mmserve.documents.read.client import PageClient, RegionPlanner, task_group
@@ -83,6 +84,8 @@ async def read_in_two_steps(page: Page, client: PageClient, plan: RegionPlanner 
     await read_each(page, client, helper, [block for block in rest if block.type not in PICTURES])
     for block in helper.post_process(rest):
         blocks = blocks_of(block, layout)
+        sources = [block] if "reply" in block else [each for each in layout if lies_in(each, block)]
+        rate_words(blocks, *(each["reply"] for each in sources if "reply" in each))
         attempt.unfinished += blocks if block.get("is_cut") else []
         # The helper makes a new block of formulas that it merges. That goes where their container was.
         first = block if "index" in block else next(each for each in layout if each.bbox == block.bbox)
@@ -151,4 +154,5 @@ async def read_each(page: Page, client: PageClient, helper: Any, blocks: list[An
         # A table is kept from the helper, which would turn it into HTML.
         field = "otsl" if blocks[index].type == "table" else "content"
         blocks[index][field] = task.result().text.removesuffix("<|im_end|>")
+        blocks[index]["reply"] = task.result()
         blocks[index]["is_cut"] = not task.result().is_complete

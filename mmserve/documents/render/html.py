@@ -10,7 +10,7 @@ from PIL.Image import Image
 from mmserve.documents.model import Block, Cell
 from mmserve.documents.render.figures import crop_figure
 from mmserve.documents.render.mathml import mathml
-from mmserve.documents.render.runs import Run, Tag, nested, safe_url, text_runs
+from mmserve.documents.render.runs import Mark, Run, Tag, nested, safe_url, text_runs
 from mmserve.documents.render.tables import html_table
 from mmserve.documents.spans import without_plain_bold
 from mmserve.documents.text import BULLET, NUMBERED
@@ -31,13 +31,17 @@ def image_html(image: Image | None) -> str:
 
 
 def tag_html(tag: Tag) -> str:
+    if tag.mark.kind == "unsure":
+        return "</mark>" if tag.is_end else f'<mark title="unsure: {tag.mark.confidence:.0%} confidence">'
     if tag.mark.kind != "link":
         return f"<{'/' * tag.is_end}{ELEMENTS[tag.mark.kind]}>"
     return "</a>" if tag.is_end else f'<a href="{escape(safe_url(tag.mark.url))}">'
 
 
-def inline_html(holder: Block | Cell, may_hold_latex: bool, write: Callable[[Run], str]) -> str:
-    pieces = nested(text_runs(holder, may_hold_latex))
+def inline_html(
+    holder: Block | Cell, may_hold_latex: bool, write: Callable[[Run], str], *, marks_unsure: bool = False
+) -> str:
+    pieces = nested(text_runs(holder, may_hold_latex, marks_unsure=marks_unsure))
     return "".join([tag_html(piece) if isinstance(piece, Tag) else write(piece) for piece in pieces])
 
 
@@ -46,7 +50,18 @@ def run_html(run: Run) -> str:
 
 
 def text_html(holder: Block | Cell, may_hold_latex: bool) -> str:
-    return inline_html(holder, may_hold_latex, run_html)
+    return inline_html(holder, may_hold_latex, run_html, marks_unsure=True)
+
+
+def verbatim_html(block: Block) -> str:
+    pieces = []
+    written = 0
+    for word in block.unsure:
+        mark = Mark("unsure", confidence=word.confidence)
+        pieces += [escape(block.text[written : word.start]), tag_html(Tag(mark, False))]
+        pieces += [escape(block.text[word.start : word.end]), tag_html(Tag(mark, True))]
+        written = word.end
+    return f"<pre>{''.join(pieces)}{escape(block.text[written:])}</pre>"
 
 
 def block_html(block: Block, image: Image | None) -> str:
@@ -63,7 +78,7 @@ def block_html(block: Block, image: Image | None) -> str:
         case "formula":
             return mathml(block.text, is_block=True)
         case "code" | "markdown":
-            return f"<pre>{escape(block.text)}</pre>"
+            return verbatim_html(block)
         case "list_item":
             bullet = "" if NUMBERED.match(block.text) or BULLET.match(block.text) else "• "
             return f'<p class="item depth-{min(block.depth, MAX_SHOWN_DEPTH)}">{bullet}{text(block)}</p>'

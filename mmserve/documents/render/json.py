@@ -6,18 +6,31 @@ import msgspec
 from msgspec.structs import replace
 from PIL.Image import Image
 
-from mmserve.documents.model import Block, Reading
+from mmserve.documents.model import Block, Cell, Reading
 
 JSON_VERSION = 1
 INTERNAL_FIELDS = ("type_size", "continues_previous", "parts")
 
 
 def block_dict(block: Block) -> dict[str, Any]:
-    fields: dict[str, Any] = msgspec.to_builtins(replace(block, pages=[], picture=b""))
+    fields: dict[str, Any] = msgspec.to_builtins(
+        replace(block, confidences=[], cells=[], pages=[], joined=None, picture=b"")
+    )
     for name in INTERNAL_FIELDS:
         fields.pop(name, None)
-        fields.get("joined", {}).pop(name, None)
-    return fields | {"pages": block.pages} if block.pages else fields
+    optional = {
+        "cells": list(map(cell_dict, block.cells)),
+        "unsure": msgspec.to_builtins(block.unsure),
+        "joined": block.joined and block_dict(block.joined),
+        "pages": block.pages,
+    }
+    return fields | {name: value for name, value in optional.items() if value}
+
+
+def cell_dict(cell: Cell) -> dict[str, Any]:
+    fields: dict[str, Any] = msgspec.to_builtins(cell)
+    del fields["confidences"]
+    return fields | {"unsure": msgspec.to_builtins(cell.unsure)} if cell.unsure else fields
 
 
 def verdict_dict(reading: Reading) -> dict[str, Any]:

@@ -6,7 +6,7 @@ from html import escape
 from PIL.Image import Image
 
 from mmserve.documents.boxes import Box
-from mmserve.documents.findings import Status, describe
+from mmserve.documents.findings import Status, describe, sentences
 from mmserve.documents.model import Block, Reading, Source
 from mmserve.documents.render.html import block_html, image_html
 
@@ -20,6 +20,7 @@ COLOURS = {
     "header": "#6b7280",
     "footer": "#6b7280",
 }
+MAX_LISTED_WORDS = 8
 TEXT_COLOUR = "#1d4ed8"
 SOURCE_NAMES = {
     Source.MODEL: "read by the model",
@@ -47,6 +48,7 @@ STYLE = """<style>
 .mmserve .block > .depth-5 { margin-left: 7.5em; }
 .mmserve small { display: block; color: var(--colour); }
 .mmserve pre { white-space: pre-wrap; background: #f4f4f5; color: #111; padding: .4em; }
+.mmserve mark { background: #fde68a; color: #111; text-decoration: underline dotted; text-underline-offset: .2em; }
 .mmserve table { border-collapse: collapse; }
 .mmserve :is(td, th) { border: 1px solid #bbb; padding: .15em .5em; text-align: left; overflow-wrap: normal; }
 .mmserve .problem { background: #fee2e2; color: #991b1b; padding: .5em; }
@@ -91,6 +93,10 @@ def provenance(block: Block) -> str:
         span = f"pages {pages[0]} to {pages[-1]}" if pages[1:] else f"page {pages[0]}"
         notes.append(f"part of one block on {span}")
     notes += [f"“{correction.was}” → “{correction.now}”" for correction in block.corrections]
+    # In words too, since a screen reader may pass over a mark, and a formula has none.
+    if unsure := [f"“{block.text[word.start : word.end]}”" for word in block.unsure]:
+        more = len(unsure) - MAX_LISTED_WORDS
+        notes.append(f"unsure of {', '.join(unsure[:MAX_LISTED_WORDS])}" + f" and {more} more" * (more > 0))
     return escape(" · ".join(filter(None, notes)))
 
 
@@ -113,6 +119,7 @@ def page_html(number: int, image: Image | None, reading: Reading) -> str:
     results = [f"<p><b>Page {number}</b> {status}</p>"]
     results += [f'<p class="problem">This page {escape(problem)}</p>' for problem in reading.problems]
     results += [f'<p class="repair">This page {escape(repair)}</p>' for repair in reading.repairs]
+    results += [f"<p>This page {escape(note)}</p>" for note in sentences(reading.findings, Status.UNVERIFIED)]
     for index, block in enumerate(reading.blocks, 1):
         colour = f"--colour:{COLOURS.get(block.type, TEXT_COLOUR)}"
         label = f"<small>{index} {provenance(block)}</small>"

@@ -15,8 +15,9 @@ PUNCTUATION = " .,:;()\u2013\u2014"
 
 
 class Mark(NamedTuple):
-    kind: StyleKind | Literal["link"]
+    kind: StyleKind | Literal["link", "unsure"]
     url: str = ""
+    confidence: float = 1
 
 
 class Tag(NamedTuple):
@@ -44,17 +45,24 @@ def is_worth_showing(style: Style, text: str) -> bool:
     return style.kind not in ("bold", "italic") or bool(text[style.start : style.end].strip(PUNCTUATION))
 
 
-def text_runs(holder: Block | Cell, may_hold_latex: bool, cuts: Collection[int] = ()) -> list[Run]:
+def text_runs(
+    holder: Block | Cell, may_hold_latex: bool, cuts: Collection[int] = (), *, marks_unsure: bool = False
+) -> list[Run]:
     """A run also starts at each of `cuts`. Nothing cuts into maths."""
     text = holder.text
     maths = {match.start(): match for match in maths_spans(text)} if may_hold_latex else {}
-    if not (maths or holder.links or holder.styles or cuts):
+    unsure = holder.unsure if marks_unsure else []
+    if not (maths or holder.links or holder.styles or cuts or unsure):
         return [Run(line, 0)] if (line := one_line(text)) else []
     changes: dict[int, list[tuple[Mark, int]]] = defaultdict(list)
     marked = [(link.start, link.end, Mark("link", link.url)) for link in holder.links]
     marked += [
         (each.start, each.end, Mark(each.kind)) for each in holder.styles if is_worth_showing(each, text)
     ]
+    for word in unsure:
+        # Maths takes the marks of its start, so a doubt about any part of it begins there.
+        start = next((at for at, match in maths.items() if at < word.start < match.end()), word.start)
+        marked.append((start, word.end, Mark("unsure", confidence=word.confidence)))
     for start, end, mark in marked:
         changes[start].append((mark, 1))
         changes[end].append((mark, -1))

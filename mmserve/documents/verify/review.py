@@ -15,6 +15,7 @@ from mmserve.documents.verify.lines import PrintedLine, layer_blocks, printed_li
 from mmserve.documents.verify.order import insert_blocks, reorder
 from mmserve.documents.verify.tables import flag_cells, left_out, rebuild_tables
 from mmserve.documents.verify.words import (
+    confirm_words,
     correct_words,
     flag_words,
     invented_blocks,
@@ -112,6 +113,7 @@ class PageReview:
         letter_figures(account)
         respace(account)
         findings += [finding for check in CHECKS for finding in check(account)]
+        confirm_words(account)
         missing = {*account.lost, *filter(is_wanted, left_out(account))}
         lost = [line for line in self._evidence.lines if line in missing]
         taken = self._layer_blocks(lost)

@@ -1,15 +1,16 @@
 """The checks on a block's words."""
 
 import re
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from itertools import product
 
 from mmserve.documents.boxes import Box, enclosing
+from mmserve.documents.confidence import vouch_for_words
 from mmserve.documents.findings import Finding, Kind
-from mmserve.documents.model import Block, Cell, Correction, Hyperlink, Style, table_text
+from mmserve.documents.model import Block, Cell, Correction, Hyperlink, Style, WordConfidence, table_text
 from mmserve.documents.plan.text import written
-from mmserve.documents.verify.account import Account, holds
+from mmserve.documents.verify.account import Account, holders_of, holds
 from mmserve.documents.verify.differences import VERBATIM_TYPES, Difference, Verdict, differences, is_mostly
 from mmserve.documents.verify.tokens import CURRENCIES, has_maths, tokenise
 
@@ -19,9 +20,9 @@ SPACINGS = ((re.compile(r"\b(\w+)( )([.,;:)])(?=\s|$)"), ""), (re.compile(r"\b([
 
 
 def splice(holder: Block | Cell, place: slice, text: str, styles: list[Style]) -> None:
-    """Keeps the holder's own styles and links on their characters."""
+    """Keeps the holder's own styles, links and confidences on their characters."""
     end = place.start + len(text)
-    spans: list[Style | Hyperlink] = [*holder.styles, *holder.links]
+    spans: list[Style | Hyperlink | WordConfidence] = [*holder.styles, *holder.links, *holder.confidences]
     for span in spans:
         span.start, span.end = (
             edge + end - place.stop if edge >= place.stop else min(edge, end)
@@ -95,6 +96,18 @@ def flag_words(account: Account) -> Iterator[Finding]:
             yield Finding(Kind.WORDS_DIFFER, box_of(difference), values)
 
 
+def confirm_words(account: Account) -> None:
+    """A word that the text layer has too is no longer unsure."""
+    doubted: dict[int, list[range]] = defaultdict(list)  # by the holder's id
+    for difference in differences(account, Verdict.UNKNOWN, Verdict.DISPUTED, Verdict.MISREAD):
+        for holder, token in (difference.tokens[index] for index in difference.read_range):
+            doubted[id(holder)].append(range(token.start, token.end))
+    for passage in account.compared():
+        for holder in holders_of(passage.block):
+            if passage.lines and holder.confidences:
+                vouch_for_words(holder, doubted[id(holder)])
+
+
 def is_vouched_for(account: Account) -> bool:
     """Whether trusted words stand behind all that the blocks say, but for figures."""
     return (
@@ -120,3 +133,4 @@ def letter_figures(account: Account) -> None:
         words = [word for line in passage.lines if line.is_legible for word in line.trusted]
         if passage.block.type == "figure" and words:
             passage.block.text = written(words).text
+            passage.block.confidences = []

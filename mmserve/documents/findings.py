@@ -24,6 +24,7 @@ class Kind(StrEnum):
     NO_LAYOUT = auto()
     INTERNAL_ERROR = auto()
     LACKS_PICTURES = auto()
+    MISSING = auto()
 
     CUT_OFF = auto()
     LOOP = auto()
@@ -58,6 +59,7 @@ KINDS: dict[Kind, tuple[Status, str]] = {
     ),
     Kind.INTERNAL_ERROR: (Status.FAILED, "failed: {reason}"),
     Kind.LACKS_PICTURES: (Status.FAILED, "lacks its pictures: {reason}"),
+    Kind.MISSING: (Status.FAILED, "is missing, since it has not been read"),
     Kind.CUT_OFF: (Status.FLAGGED, "was cut off, at the token limit or in a loop"),
     Kind.LOOP: (Status.FLAGGED, "repeats itself; the model may have been in a loop"),
     Kind.UNREAD_PRINT: (Status.FLAGGED, "has print that the model did not read"),

@@ -20,13 +20,14 @@ from mmserve.frontend.messages import Chat, Source, image_parts
 from mmserve.request import Options, parse_as
 from mmserve.server import wire
 from mmserve.server.connection import EventStream, while_connected
+from mmserve.server.documents.kept.routes import KEPT_ROUTES
 from mmserve.server.documents.routes import DOCUMENT_ROUTES, DocumentApi
 from mmserve.server.formatters import ChatFormatter, CompletionFormatter, Formatter
-from mmserve.server.keys import with_own_cache
+from mmserve.server.keys import tenant_of, with_own_cache
 from mmserve.server.limits import read_json
 from mmserve.server.media import MediaFetcher
 from mmserve.server.replies import DONE, Json, error_body, event, json_response
-from mmserve.server.routing import Route, RouteKind, build_app
+from mmserve.server.routing import Endpoint, Route, RouteKind, build_app
 from mmserve.server.settings import ServerConfig
 from mmserve.server.sglang import GenerateFormatter, parse_generate
 
@@ -115,7 +116,7 @@ class Api:
 
     async def _accept(self, request: Request, parsed: wire.ApiRequest) -> Options:
         self._check_model(parsed.model)
-        options = self._frontend.parse_options(with_own_cache(parsed.options, request.scope))
+        options = self._frontend.parse_options(with_own_cache(parsed.options, tenant_of(request.scope)))
         num_choices = parsed.n * len(parsed.sources)
         if num_choices > (limit := min(self._config.max_choices, self._config.max_queue)):
             flag = "--max-choices" if num_choices > self._config.max_choices else "--max-queue"
@@ -191,11 +192,17 @@ ROUTES = [
     Route("GET", "/health_generate", Api.health, kind=RouteKind.HEALTH, needs_key=False),
     Route("GET", "/get_model_info", Api.model_info, kind=RouteKind.CONSTANT),
     *DOCUMENT_ROUTES,
+    *KEPT_ROUTES,
 ]
 
 
 def create_app(frontend: Frontend, model: str, config: ServerConfig) -> Starlette:
     api = Api(frontend, model, config)
-    return build_app(
-        ROUTES, lambda route: partial(route.handler, api), config, can_serve=lambda: frontend.is_ready
-    )
+    keeper = api.documents.keeper
+
+    def endpoint_for(route: Route) -> Endpoint:
+        return partial(route.handler, keeper if route.kind is RouteKind.KEPT else api)
+
+    app = build_app(ROUTES, endpoint_for, config, can_serve=lambda: frontend.is_ready)
+    app.state.keeper = keeper
+    return app

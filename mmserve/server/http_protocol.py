@@ -10,8 +10,7 @@ from typing import Any
 import httptools
 from uvicorn.protocols.http.httptools_impl import STATUS_LINE, HttpToolsProtocol
 
-from mmserve.server.limits import RETRY_LATER
-from mmserve.server.replies import error_response
+from mmserve.server.replies import RETRY_LATER, error_response
 
 logger = logging.getLogger(__name__)
 

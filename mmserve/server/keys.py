@@ -19,14 +19,19 @@ def key_from_environment() -> str | None:
     return next(filter(None, map(os.environ.get, KEY_VARIABLES)), None)
 
 
+def name_tenant(key: bytes) -> str:
+    """By a slow hash, since a stored job bears this name, and a key may be as weak as a password."""
+    return hashlib.scrypt(key, salt=b"mmserve tenant", n=2**14, r=8, p=1, dklen=32).hex()
+
+
 def tenant_of(scope: Scope) -> str:
     """Stands for the request's key without revealing it. Empty where no key is asked for."""
     return str(scope.get("tenant", ""))
 
 
-def with_own_cache(options: Mapping[str, Any], scope: Scope) -> dict[str, Any]:
-    """Binds `cache_salt` to the key. Else a fast reply would tell one key which images another has sent."""
-    if not (tenant := tenant_of(scope)):
+def with_own_cache(options: Mapping[str, Any], tenant: str) -> dict[str, Any]:
+    """Binds `cache_salt` to the key. Else a fast reply would tell one key which images or schemas another has sent."""
+    if not tenant:
         return dict(options)
     salt = ascii((tenant, options.get("cache_salt") or ""))
     return {**options, "cache_salt": hashlib.sha256(salt.encode()).hexdigest()}
@@ -37,7 +42,7 @@ class KeyCheck:
 
     def __init__(self, app: ASGIApp, keys: list[str], open_routes: list[Route]) -> None:
         self._app = app
-        self._tenants = {key: hashlib.sha256(b"mmserve:" + key).hexdigest() for key in map(str.encode, keys)}
+        self._tenants = {key: name_tenant(key) for key in map(str.encode, keys)}
         self._open_routes = open_routes
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:

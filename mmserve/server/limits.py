@@ -12,9 +12,8 @@ from starlette.requests import Request
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from mmserve.errors import InvalidRequest
+from mmserve.server.replies import Refusal
 from mmserve.server.settings import ServerConfig
-
-RETRY_LATER = {"Retry-After": "5"}
 
 
 @dataclass
@@ -38,7 +37,7 @@ class Reservation:
         """A request takes one place as it arrives, and another for each further reply that it asks for."""
         if self._occupancy.num_requests + count > (limit := self._config.max_queue):
             message = f"the server holds at most {limit} requests; retry later, or raise --max-queue"
-            raise HTTPException(429, message, RETRY_LATER)
+            raise Refusal(429, message, reason="busy")
         self.num_places += count
         self._occupancy.num_requests += count
 
@@ -50,12 +49,11 @@ class Reservation:
     def check_room(self, num_bytes: int) -> None:
         config = self._config
         if self.num_bytes + num_bytes > config.max_body_mb << 20:
-            raise HTTPException(
-                413, f"the request is above {config.max_body_mb} MiB; send less, or raise --max-body-mb"
-            )
+            message = f"the request is above {config.max_body_mb} MiB; send less, or raise --max-body-mb"
+            raise Refusal(413, message, reason="body_too_large", values={"limit_mb": config.max_body_mb})
         if self._occupancy.num_bytes + num_bytes > config.max_queued_mb << 20:
             message = f"the server holds {config.max_queued_mb} MiB of requests; retry later, or raise --max-queued-mb"
-            raise HTTPException(429, message, RETRY_LATER)
+            raise Refusal(429, message, reason="busy")
 
 
 class QueueLimit:

@@ -15,8 +15,14 @@ from starlette.responses import Response
 
 from mmserve.errors import DocumentError, EngineError, InvalidRequest
 from mmserve.server.keys import KeyCheck
-from mmserve.server.limits import RETRY_LATER, Occupancy, QueueLimit
-from mmserve.server.replies import INTERNAL_ERROR, error_body, error_response, json_response
+from mmserve.server.limits import Occupancy, QueueLimit
+from mmserve.server.replies import (
+    RETRIED_STATUSES,
+    RETRY_LATER,
+    describe_error,
+    error_response,
+    json_response,
+)
 from mmserve.server.settings import ServerConfig
 
 CLIENT_CLOSED_REQUEST = 499
@@ -26,9 +32,10 @@ Handler = Callable[[Any, Request], Awaitable[Response]]  # called with the `Api`
 
 
 class RouteKind(Enum):
-    """Only `WORK` counts against the queue's limits, so a full server still answers the other kinds."""
+    """Only `WORK` and `KEPT` count against the queue's limits, so a full server still answers the other kinds."""
 
     WORK = auto()  # with replicas, the request is relayed to one
+    KEPT = auto()  # about a file or a job, which the router keeps; the handler is called with the `Keeper`
     CONSTANT = auto()  # the reply never changes, so each replica makes it once, when it has loaded
     STATIC = auto()  # the handler needs no `Api`, so the router answers too, even while replicas load
     HEALTH = auto()  # with replicas, the router answers for all of them
@@ -42,6 +49,7 @@ class Route:
     handler: Handler
     kind: RouteKind = RouteKind.WORK
     needs_key: bool = True
+    names_file: bool = False  # its JSON may name a kept file, which the router then sends along
 
 
 def build_app(
@@ -51,25 +59,12 @@ def build_app(
     *,
     can_serve: Callable[[], bool],
 ) -> Starlette:
-    """An `EngineError` is the request's own (500) if `can_serve()`, and otherwise worth a retry (503)."""
-
     async def report(request: Request, error: Exception) -> Response:
-        match error:
-            case ClientDisconnect():
-                return error_response(CLIENT_CLOSED_REQUEST, "the client hung up")
-            case InvalidRequest():
-                return error_response(400, str(error), error.param)
-            case DocumentError():
-                body = error_body(400, f"the document cannot be parsed: {error}")
-                body["error"]["fault"] = error.fault
-                return json_response(body, 400)
-            case HTTPException():
-                return error_response(error.status_code, error.detail, headers=error.headers)
-            case EngineError() if not can_serve():
-                return error_response(503, str(error), headers=RETRY_LATER)
-            case EngineError():
-                return error_response(500, str(error))
-        return error_response(500, INTERNAL_ERROR)
+        if isinstance(error, ClientDisconnect):
+            return error_response(CLIENT_CLOSED_REQUEST, "the client hung up")
+        described = describe_error(error, can_serve=not isinstance(error, EngineError) or can_serve())
+        headers = RETRY_LATER if described["code"] in RETRIED_STATUSES else getattr(error, "headers", None)
+        return json_response({"error": described}, described["code"], headers)
 
     queue_limit = Middleware(QueueLimit, config, Occupancy())
     mounted = {
@@ -77,7 +72,7 @@ def build_app(
             route.path,
             endpoint_for(route),
             methods=[route.method],
-            middleware=[queue_limit] if route.kind is RouteKind.WORK else [],
+            middleware=[queue_limit] if route.kind in (RouteKind.WORK, RouteKind.KEPT) else [],
         )
         for route in routes
     }

@@ -13,6 +13,7 @@ from functools import partial
 from typing import Protocol, cast
 
 import uvicorn
+from starlette.applications import Starlette
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from mmserve.config import EngineConfig
@@ -20,8 +21,7 @@ from mmserve.errors import EngineError, LoadError
 from mmserve.frontend.frontend import Frontend
 from mmserve.server.app import create_app
 from mmserve.server.http_protocol import ConnectionLimits, HttpProtocol
-from mmserve.server.limits import RETRY_LATER
-from mmserve.server.replies import error_response
+from mmserve.server.replies import RETRY_LATER, error_response
 from mmserve.server.settings import ServerConfig
 
 logger = logging.getLogger(__name__)
@@ -99,7 +99,7 @@ async def serve(model: str, engine_config: EngineConfig, config: ServerConfig) -
     await serve_app(create_app(frontend, model, config), frontend, config)
 
 
-async def serve_app(app: ASGIApp, service: Service, config: ServerConfig) -> None:
+async def serve_app(app: Starlette, service: Service, config: ServerConfig) -> None:
     """Runs until a signal. Raises if the service fails, so that the process exits and can be restarted."""
     listener = listen(config)
     limits = ConnectionLimits(
@@ -133,6 +133,7 @@ async def serve_app(app: ASGIApp, service: Service, config: ServerConfig) -> Non
     async def run_engine() -> None:
         try:
             await service.start()
+            app.state.keeper.jobs.resume()
             tune_interpreter()
             logger.info("ready on %s port %d", config.host, listener.getsockname()[1])
             await service.stopped.wait()
@@ -158,4 +159,5 @@ async def serve_app(app: ASGIApp, service: Service, config: ServerConfig) -> Non
     finally:
         engine.cancel()
         deadline.cancel()
+        app.state.keeper.jobs.close()
         await service.close()

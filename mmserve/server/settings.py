@@ -40,7 +40,14 @@ class ServerConfig:
     send_seconds: float = setting(60.0, "time that a client may take none of its reply", above=0)
     max_queue: int = setting(4096, "most requests in the server at once", above=0)
     max_queued_mb: int = setting(4096, "most MiB of requests in the server at once", above=0)
-    max_uploads: int = setting(128, "most documents being parsed at once", above=0)
+    max_uploads: int = setting(128, "most documents being parsed at once, apart from jobs", above=0)
+    max_running_jobs: int = setting(16, "most jobs being parsed at once; the others wait", above=0)
+    max_kept: int = setting(10_000, "most files and jobs that the server keeps", above=0)
+    max_kept_mb: int = setting(4096, "most MiB of files, and of jobs with their pages", above=0)
+    keep_seconds: float = setting(86_400.0, "time that a file is kept, and a job after its end", above=0)
+    jobs_folder: str | None = setting(
+        None, "folder in which jobs outlive the server; default: they are kept in memory"
+    )
     max_pages: int = setting(2000, "most pages to parse of one upload", above=0)
     max_reply_mb: int = setting(256, "most MiB of a reply that the server holds back", above=0)
     draw_seconds: float = setting(MAX_SECONDS, "most CPU time for rendering a page of an upload", above=0)

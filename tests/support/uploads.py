@@ -23,6 +23,30 @@ from tests.support.scripted import Asked
 from tests.support.servers import wait_until
 
 
+class SubmittedJob:
+    def __init__(self, client, file, name=None, **fields):
+        self.client = client
+        self.first = client.post("/v1/jobs", **form(file, name, fields)).json()
+
+    @property
+    def path(self):
+        return f"/v1/jobs/{self.first['id']}"
+
+    def get(self, rest=""):
+        return self.client.get(self.path + rest)
+
+    def state(self):
+        return self.get().raise_for_status().json()
+
+    def wait(self, condition):
+        wait_until(lambda: condition(self.state()))
+        return self.state()
+
+    def result(self):
+        self.wait(lambda state: state["state"] not in ("queued", "running"))
+        return self.get("/result").raise_for_status().json()
+
+
 @dataclass
 class Site:
     url: str
@@ -33,6 +57,9 @@ class Site:
     def parse(self, file, name=None, **fields):
         """`file` is a path, or bytes."""
         return self.client.post("/v1/parse", **form(file, name, fields))
+
+    def submit(self, file, name=None, **fields):
+        return SubmittedJob(self.client, file, name, **fields)
 
     @contextmanager
     def stream(self, file, name=None, **fields):
@@ -69,7 +96,9 @@ def site_in_thread(model, engine_config=None, **settings):
 
     async def run():
         await frontend.start()
+        app.state.keeper.jobs.resume()
         await server.serve([listener])
+        app.state.keeper.jobs.close()
         await frontend.close()
 
     thread = threading.Thread(target=uvloop.run, args=[run()])

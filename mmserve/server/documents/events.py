@@ -1,4 +1,4 @@
-"""What `/v1/parse` makes of an upload: a series of events, which are streamed or gathered into one reply."""
+"""What is made of an upload: a series of events, which are streamed, kept by a job, or gathered into one reply."""
 
 import asyncio
 import io
@@ -20,7 +20,7 @@ from mmserve.documents.render.json import page_dict, verdict_dict
 from mmserve.documents.render.writers import DocumentWriter
 from mmserve.errors import DocumentError, InvalidRequest
 from mmserve.server.documents.form import ParseForm
-from mmserve.server.documents.uploads import ReplyBudget, Upload, none_drawn
+from mmserve.server.documents.uploads import ReplyBudget, Upload
 from mmserve.server.replies import Json
 
 PROGRESS_SECONDS = 1.0
@@ -40,9 +40,13 @@ def form_writers(form: ParseForm) -> Writers:
 
 
 def preview(page: ParsedPage) -> Json:
-    shown: Json = {"html": [block_html(block, None) for block in page.blocks]}
+    """Upright, as the page was read."""
+    shown: Json = {
+        "html": [block_html(block, None) for block in page.blocks],
+        "boxes": [block.box and block.box.turned(page.rotation) for block in page.blocks],
+    }
     if page.image:
-        image = page.image.copy()
+        image = page.image.rotate(-page.rotation, expand=True)
         image.thumbnail(PREVIEW_SIZE)
         jpeg = io.BytesIO()
         image.save(jpeg, "JPEG", quality=PREVIEW_QUALITY)
@@ -72,7 +76,13 @@ def page_event(page: ParsedPage, form: ParseForm, stem: str) -> Json:
 
 async def upload_events(upload: Upload, form: ParseForm, writers: Writers) -> AsyncGenerator[Json, None]:
     stem = PurePosixPath(form.name).stem
-    yield {"event": "start", "source": form.name, "stem": stem, "pages": upload.numbers}
+    yield {
+        "event": "start",
+        "source": form.name,
+        "stem": stem,
+        "num_pages": upload.document.num_pages,
+        "pages": upload.numbers,
+    }
     assembler = Assembler(upload.document, upload.numbers, writers)
     async with aclosing(upload.pages()) as pages:
         async for page in pages:
@@ -94,7 +104,7 @@ def progress_event(upload: Upload) -> Json:
         {"page": job.number, "stage": activity.stage, "tokens": activity.num_tokens}
         for job, activity in upload.activities.items()
     ]
-    return {"event": "progress", "pages": pages}
+    return {"event": "progress", "pages": pages, "queue_position": upload.queue_position()}
 
 
 async def with_progress(events: AsyncGenerator[Json, None], upload: Upload) -> AsyncGenerator[Json, None]:
@@ -123,7 +133,6 @@ async def whole_reply(events: AsyncGenerator[Json, None], budget: ReplyBudget) -
     pages: dict[int, Json] = {}
     figures: dict[str, str] = {}
     outputs: dict[str, list[str]] = {"markdown": []}
-    is_any_drawn = False
     async with aclosing(events):
         source = (await anext(events))["source"]
         async for event in events:
@@ -131,15 +140,12 @@ async def whole_reply(events: AsyncGenerator[Json, None], budget: ReplyBudget) -
                 budget.spend(sum(map(len, [*event["figures"].values(), *event.get("raw", ())])))
                 pages[event["page"]] = {name: event[name] for name in PAGE_FIELDS if name in event}
                 figures |= event["figures"]
-                is_any_drawn |= event["drawn"]
             elif event["event"] == "output":
                 budget.spend(len(event["text"]))
                 outputs.setdefault(event["kind"], []).append(event["text"])
             elif event["event"] == "done":
                 for page in event.get("failed", []):
                     pages[page["page"]] |= page
-    if not is_any_drawn:
-        raise none_drawn(pages[min(pages)]["findings"][0]["values"])
     documents = {kind: as_json_value(kind, "".join(pieces)) for kind, pieces in outputs.items()}
     return {
         "source": source,

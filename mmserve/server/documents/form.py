@@ -1,8 +1,9 @@
-"""The multipart form of `/v1/parse`."""
+"""The multipart form of `/v1/parse`, of a job and of a file."""
 
+import re
 from dataclasses import dataclass
-from pathlib import PureWindowsPath
 from typing import Any, BinaryIO, NamedTuple, TypeVar, get_type_hints
+from urllib.parse import unquote
 
 from starlette.datastructures import UploadFile
 from starlette.formparsers import MultiPartException, MultiPartParser
@@ -11,7 +12,7 @@ from starlette.requests import Request
 from mmserve.documents.options import OutputOptions, ParseOptions
 from mmserve.errors import InvalidRequest
 from mmserve.request import parse_as
-from mmserve.server.keys import with_own_cache
+from mmserve.server.keys import tenant_of, with_own_cache
 from mmserve.server.limits import decode_object, read_chunks
 from mmserve.server.settings import ServerConfig
 
@@ -19,6 +20,7 @@ MAX_FIELDS = 32
 MAX_FIELD_BYTES = 64 * 1024
 MAX_NAME_CHARACTERS = 255
 HOW_TO_SEND = "send one document as multipart/form-data in the field file, as curl -F file=@report.pdf does"
+ESCAPED_IN_NAMES = re.compile("%22|%0D|%0A")  # by browsers and curl
 T = TypeVar("T")
 
 
@@ -40,9 +42,17 @@ FIELD_TYPES = {name: kind for record in RECORDS for name, kind in get_type_hints
 }
 
 
-class ParseForm(NamedTuple):
+class SentForm(NamedTuple):
+    """As it was sent, which is how a job keeps it."""
+
     file: BinaryIO
     name: str  # of the file, without a folder
+    fields: dict[str, str]
+    tenant: str
+
+
+class ParseForm(NamedTuple):
+    name: str
     options: ParseOptions
     outputs: OutputOptions
     reply: ReplyOptions
@@ -52,7 +62,7 @@ class InMemoryParser(MultiPartParser):
     spool_max_size = 0  # never moves the file to disk
 
 
-async def read_form(request: Request, config: ServerConfig) -> ParseForm:
+async def read_form(request: Request, config: ServerConfig) -> SentForm:
     """Options may be in the query string too. An empty one counts as absent, as a browser's form sends it."""
     if not request.headers.get("content-type", "").lower().startswith("multipart/form-data"):
         raise InvalidRequest(f"the body is not a multipart form; {HOW_TO_SEND}", "file")
@@ -70,15 +80,23 @@ async def read_form(request: Request, config: ServerConfig) -> ParseForm:
         raise InvalidRequest(f"the form cannot be read ({reason}); {HOW_TO_SEND}", "file") from None
     if not isinstance(file := fields.pop("file", None), UploadFile):
         raise InvalidRequest(f"the form holds no file in the field file; {HOW_TO_SEND}", "file")
-    values = typed_values({name.replace("-", "_"): value for name, value in fields.items() if value})
+    given = {name.replace("-", "_"): str(value) for name, value in fields.items() if value}
+    return SentForm(file.file, file_name(file.filename or ""), given, tenant_of(request.scope))
+
+
+def file_name(sent: str) -> str:
+    name = re.split(r"[/\\]", sent)[-1]  # some clients send a whole path
+    return ESCAPED_IN_NAMES.sub(lambda found: unquote(found[0]), name)[-MAX_NAME_CHARACTERS:] or "document"
+
+
+def parse_form(sent: SentForm, config: ServerConfig) -> ParseForm:
+    values = typed_values(sent.fields)
     values["extra_body"] = read_extra_body(values.get("extra_body", "{}"), config)
     reply = record_of(ReplyOptions, values)
     if reply.preview and not reply.stream:
         raise InvalidRequest("preview is only for a stream; add stream=true, or leave it out", "preview")
-    # Some clients send a whole path. Windows' rules split at both kinds of slash.
-    name = PureWindowsPath(file.filename or "").name[-MAX_NAME_CHARACTERS:] or "document"
-    options = upload_options(values, request, config)
-    return ParseForm(file.file, name, options, record_of(OutputOptions, values), reply)
+    options = upload_options(values, sent.tenant, config)
+    return ParseForm(sent.name, options, record_of(OutputOptions, values), reply)
 
 
 def typed_values(fields: dict[str, Any]) -> dict[str, Any]:
@@ -91,10 +109,10 @@ def record_of(record: type[T], values: dict[str, Any]) -> T:
     return record(**{name: values[name] for name in get_type_hints(record) if name in values})
 
 
-def upload_options(values: dict[str, Any], request: Request, config: ServerConfig) -> ParseOptions:
+def upload_options(values: dict[str, Any], tenant: str, config: ServerConfig) -> ParseOptions:
     """With the server's defaults, and the cache of the request's key."""
     defaults = {"read": config.parse_read, "markup": config.parse_markup, "prompt": config.parse_prompt}
-    extra_body = with_own_cache(values.get("extra_body", {}), request.scope)
+    extra_body = with_own_cache(values.get("extra_body", {}), tenant)
     return record_of(ParseOptions, defaults | values | {"extra_body": extra_body})
 
 

@@ -21,13 +21,9 @@ from mmserve.documents.source.ranges import Pages, parse_page_ranges
 from mmserve.documents.structure.joins import join_within_page
 from mmserve.errors import DocumentError, InvalidRequest
 from mmserve.request import parse_as
-from mmserve.server.documents.uploads import ReplyBudget, Upload, none_drawn
+from mmserve.server.documents.uploads import ReplyBudget, Upload
 from mmserve.server.replies import Json
 
-NO_FILES = (
-    "this server keeps no files; send the document to /v1/ocr as a base64 data URL "
-    "(in Open WebUI, set MISTRAL_OCR_USE_BASE64=true)"
-)
 UNSUPPORTED = (
     "bbox_annotation_format",
     "document_annotation_format",
@@ -87,8 +83,6 @@ def document_url(document: object) -> tuple[str, str]:
             return url, "document.document_url"
         case {"image_url": str(url) | {"url": str(url)}}:
             return url, "document.image_url"
-        case {"file_id": _}:
-            raise InvalidRequest(NO_FILES, "document")
     raise InvalidRequest(
         'document must be like {"type": "document_url", "document_url": "data:application/pdf;base64,..."}',
         "document",
@@ -196,8 +190,6 @@ async def ocr_pages(upload: Upload, options: OcrOptions, budget: ReplyBudget) ->
             page = await asyncio.to_thread(keep_page, finished, options, upload.reader.markup.resolution.dpi)
             budget.spend(sum(len(url or "") for _, url in page.images) + sum(map(len, page.reading.raw)))
             kept[page.number] = page
-    if not any(page.size for page in kept.values()):
-        raise none_drawn(kept[upload.numbers[0]].reading.findings[0].values)
     order = PageOrder(upload.document, upload.numbers)
     formatter = PageFormatter(options)
     formatted = []

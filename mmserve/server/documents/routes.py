@@ -6,30 +6,28 @@ from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable
 from contextlib import aclosing
 from typing import Any
 
-import msgspec
 from starlette.requests import Request
 from starlette.responses import Response
 
-from mmserve.errors import EngineError, InvalidRequest
+from mmserve.errors import DocumentError, EngineError, InvalidRequest
 from mmserve.frontend.frontend import Frontend
 from mmserve.frontend.messages import URL_SCHEME
 from mmserve.server.connection import EventStream, while_connected
 from mmserve.server.documents import mistral
-from mmserve.server.documents.events import form_writers, upload_events, whole_reply, with_progress
-from mmserve.server.documents.form import ParseForm, read_form, upload_options
+from mmserve.server.documents.events import whole_reply
+from mmserve.server.documents.form import SentForm, parse_form, read_form, upload_options
+from mmserve.server.documents.kept.files import KeptFile
+from mmserve.server.documents.kept.routes import Keeper
 from mmserve.server.documents.page import web_file
+from mmserve.server.documents.parser import LocalParser
 from mmserve.server.documents.uploads import ReplyBudget, Uploads
-from mmserve.server.limits import read_chunks, read_json
+from mmserve.server.keys import tenant_of
+from mmserve.server.limits import read_json
 from mmserve.server.media import MediaFetcher
-from mmserve.server.replies import Json, error_body, event, json_response
+from mmserve.server.replies import Json, Refusal, describe_error, event, json_response, large_response
 from mmserve.server.routing import Handler, Route, RouteKind
 from mmserve.server.settings import ServerConfig
 from mmserve_vision.images import ImageError, decode_base64
-
-
-def large_response(body: Json) -> Response:
-    """msgspec is several times as fast as `json`, and either one holds up the event loop."""
-    return Response(msgspec.json.encode(body), media_type="application/json")
 
 
 class DocumentApi:
@@ -39,13 +37,15 @@ class DocumentApi:
         self._config = config
         self._media = media
         self._uploads = Uploads(frontend, model, config)
+        self._parser = LocalParser(frontend, self._uploads, config)
+        self.keeper = Keeper(self._parser, config)
 
     async def describe(self, request: Request) -> Response:
         """What the web page shows before an upload."""
         facts = self._frontend.require_ready().info.facts
         needs = None
         try:
-            await self._uploads.reader(upload_options({}, request, self._config))
+            await self._uploads.reader(upload_options({}, "", self._config))
         except InvalidRequest as error:
             needs = error.param
         return json_response(
@@ -56,13 +56,14 @@ class DocumentApi:
                 "read": self._config.parse_read,
                 "max_body_mb": self._config.max_body_mb,
                 "max_pages": self._config.max_pages,
+                "keep_seconds": self._config.keep_seconds,
             }
         )
 
     async def parse(self, request: Request) -> Response:
-        form = await read_form(request, self._config)
-        events = self._parse(form)
-        if not form.reply.stream:
+        sent = await read_form(request, self._config)
+        events = self._parse(sent)
+        if not parse_form(sent, self._config).reply.stream:
             reply = await while_connected(request, whole_reply(events, ReplyBudget(self._config)))
             return large_response(reply)
         # A bad file fails here, while it can still get a status of its own.
@@ -75,19 +76,10 @@ class DocumentApi:
         fields = await read_json(request, self._config)
         return large_response(await while_connected(request, self._ocr(request, fields)))
 
-    async def refuse_file(self, request: Request) -> Response:
-        async for _ in read_chunks(request, self._config):
-            pass  # a client that is still sending would not read the answer
-        raise InvalidRequest(mistral.NO_FILES)
-
-    async def _parse(self, form: ParseForm) -> AsyncGenerator[Json, None]:
-        reader = await self._uploads.reader(form.options)
-        writers = await asyncio.to_thread(form_writers, form)
-        async with self._uploads.open(form.file, reader) as upload:
-            events = upload_events(upload, form, writers)
-            yield await anext(events)
-            async with aclosing(with_progress(events, upload) if form.reply.stream else events) as rest:
-                async for each in rest:
+    async def _parse(self, sent: SentForm) -> AsyncGenerator[Json, None]:
+        with self._uploads.place():
+            async with aclosing(self._parser.events(sent)) as events:
+                async for each in events:
                     yield each
 
     async def _encode(self, start: Json, events: AsyncIterator[Json]) -> AsyncIterator[bytes]:
@@ -95,18 +87,19 @@ class DocumentApi:
         try:
             async for each in events:
                 yield event(each)
-        except EngineError as error:
-            yield event(error_body(500 if self._frontend.is_ready else 503, str(error)))
+        except (EngineError, DocumentError, InvalidRequest, Refusal) as error:
+            yield event({"error": describe_error(error, can_serve=self._frontend.is_ready)})
 
     async def _ocr(self, request: Request, fields: Json) -> Json:
         options = mistral.parse_ocr_options(fields)
         values = {"pages": options.pages_from_one, "read": options.read or self._config.parse_read}
-        reader = await self._uploads.reader(upload_options(values, request, self._config))
+        reader = await self._uploads.reader(upload_options(values, tenant_of(request.scope), self._config))
         # Popped and wrapped, so that only one copy of the file is held while it is parsed.
-        file = io.BytesIO(await self._read_url(request, *mistral.document_url(fields.pop("document", None))))
+        file = io.BytesIO(await self._read_document(request, fields.pop("document", None)))
         num_bytes = len(file.getvalue())
-        async with self._uploads.open(file, reader) as upload:
-            pages = await mistral.ocr_pages(upload, options, ReplyBudget(self._config))
+        with self._uploads.place():
+            async with self._uploads.open(file, reader) as upload:
+                pages = await mistral.ocr_pages(upload, options, ReplyBudget(self._config))
         return {
             "pages": pages,
             "model": self._name,
@@ -114,8 +107,13 @@ class DocumentApi:
             "usage_info": {"pages_processed": len(pages), "doc_size_bytes": num_bytes},
         }
 
-    async def _read_url(self, request: Request, url: str, field: str) -> bytes:
+    async def _read_document(self, request: Request, document: object) -> bytes:
         """A data URL's media type is not looked at: Open WebUI calls every file a PDF."""
+        kept: KeptFile | None = request.scope.get("kept_file")  # from the replicas' router
+        if kept := kept or self.keeper.files.named_by(document, tenant_of(request.scope)):
+            request.scope["reservation"].grow(len(kept.data))
+            return kept.data
+        url, field = mistral.document_url(document)
         if URL_SCHEME.match(url):
             return await self._media.fetch(url, field, request.scope["reservation"])
         try:
@@ -135,8 +133,7 @@ def handler(method: Callable[[DocumentApi, Request], Awaitable[Response]]) -> Ha
 DOCUMENT_ROUTES = [
     Route("POST", "/v1/parse", handler(DocumentApi.parse)),
     Route("GET", "/v1/parse", handler(DocumentApi.describe), kind=RouteKind.CONSTANT),
-    Route("POST", "/v1/ocr", handler(DocumentApi.ocr)),
-    Route("POST", "/v1/files", handler(DocumentApi.refuse_file)),
+    Route("POST", "/v1/ocr", handler(DocumentApi.ocr), names_file=True),
     Route("GET", "/", web_file, kind=RouteKind.STATIC, needs_key=False),
     Route("GET", "/web/{name}", web_file, kind=RouteKind.STATIC, needs_key=False),
 ]

@@ -20,6 +20,7 @@ from mmserve.server.settings import ServerConfig
 
 NOT_ARGUMENTS = {
     "api_key": "Serve shows its config to whoever asks; set MMSERVE_API_KEY where Ray starts on each machine",
+    "jobs_folder": "several routers keep no jobs; leave it out",
     "host": "set it in http_options",
     "port": "set it in http_options",
 }
@@ -38,7 +39,7 @@ class Router:
             raise LoadError(NO_KEY)
         confine_replica_port()
         replica_set = ReplicaSet()
-        self._routes = create_router(replica_set, replace(config, api_key=key))
+        self._routes = create_router(replica_set, replace(config, api_key=key), is_alone=False)
         self._watching = asyncio.create_task(replica_set.watch(replicas))
 
     def __serve_build_asgi_app__(self) -> ASGIApp:

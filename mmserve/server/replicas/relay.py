@@ -10,6 +10,7 @@ from typing import Self
 from prometheus_client import Metric
 from starlette.types import ASGIApp, Message, Scope
 
+from mmserve.server.documents.kept.files import KeptFile
 from mmserve.server.keys import tenant_of
 from mmserve.server.replies import INTERNAL_ERROR, error_body, event
 from mmserve.server.routing import Route, RouteKind
@@ -36,9 +37,10 @@ class RelayedRequest:
     headers: RawHeaders = field(default_factory=list)
     body: bytes = b""
     tenant: str = ""
+    kept_file: KeptFile | None = None  # that the body names
 
     @classmethod
-    def from_scope(cls, scope: Scope, body: bytes) -> Self:
+    def from_scope(cls, scope: Scope, body: bytes, kept_file: KeptFile | None = None) -> Self:
         return cls(
             method=scope["method"],
             path=scope["path"],
@@ -48,6 +50,7 @@ class RelayedRequest:
             headers=[(name, value) for name, value in scope["headers"] if name != b"authorization"],
             body=body,
             tenant=tenant_of(scope),
+            kept_file=kept_file,
         )
 
     def to_scope(self) -> Scope:
@@ -59,6 +62,7 @@ class RelayedRequest:
             "query_string": self.query_string,
             "headers": self.headers,
             "tenant": self.tenant,
+            "kept_file": self.kept_file,
         }
 
 

@@ -18,17 +18,29 @@ from starlette.datastructures import Headers
 from starlette.requests import Request
 from starlette.responses import Response
 
-from mmserve.errors import EngineError
+from mmserve.errors import EngineError, LoadError
 from mmserve.server.app import ROUTES
 from mmserve.server.connection import EVENT_STREAM, EventStream, while_connected
+from mmserve.server.documents.kept.routes import Keeper
+from mmserve.server.keys import tenant_of
 from mmserve.server.limits import read_chunks
+from mmserve.server.replicas.parser import RelayedParser
 from mmserve.server.replicas.relay import NONE_RUNS, RelayedRequest, ReplicaReport, ResponseChunk
-from mmserve.server.replies import error_body, event, json_response
+from mmserve.server.replies import Refusal, error_body, event, json_response
 from mmserve.server.routing import Endpoint, Route, RouteKind, build_app
 from mmserve.server.settings import ServerConfig
 
 if TYPE_CHECKING:
     from mmserve.server.replicas.replica_set import ReplicaSet
+
+NO_FOLDER = (
+    "--jobs-folder does not work with replicas, which share no page store; leave it out, "
+    "and jobs are kept in memory"
+)
+KEEPS_NOTHING = (
+    "this server has several routers, which share no files or jobs; send the document to /v1/parse, or to /v1/ocr "
+    "as a data URL (in Open WebUI, set MISTRAL_OCR_USE_BASE64=true), or start it with `mmserve serve`"
+)
 
 
 @dataclass
@@ -98,7 +110,17 @@ def with_head_of(first: ResponseChunk, response: Response) -> Response:
     return response
 
 
-def create_router(replica_set: "ReplicaSet", config: ServerConfig) -> Starlette:
+def create_router(replica_set: "ReplicaSet", config: ServerConfig, *, is_alone: bool = True) -> Starlette:
+    """Only a router that `is_alone` keeps files and jobs: a client's next request might reach another."""
+    if config.jobs_folder:
+        raise LoadError(NO_FOLDER)
+    keeper = Keeper(RelayedParser(replica_set.relay), config)
+
+    async def refuse_to_keep(request: Request) -> Response:
+        async for _ in read_chunks(request, config):
+            pass  # a client that is still sending would not read the answer
+        raise Refusal(400, KEEPS_NOTHING, reason="keeps_nothing")
+
     async def health(request: Request) -> Response:
         replica_set.require_ready()
         return json_response({"status": "ok"})
@@ -114,9 +136,10 @@ def create_router(replica_set: "ReplicaSet", config: ServerConfig) -> Starlette:
         reply = reports[0].constant_replies[path]
         return with_head_of(reply, Response(reply.body))
 
-    async def relay(request: Request) -> Response:
+    async def relay(route: Route, request: Request) -> Response:
         body = b"".join([chunk async for chunk in read_chunks(request, config)])
-        relayed = RelayedRequest.from_scope(request.scope, body)
+        kept_file = keeper.files.named_in(body, tenant_of(request.scope)) if route.names_file else None
+        relayed = RelayedRequest.from_scope(request.scope, body, kept_file)
         chunks = read_ahead(replica_set.relay(relayed), config.max_reply_mb)
         first = await while_connected(request, anext(chunks))
         if Headers(raw=first.headers).get("content-type", "").startswith(EVENT_STREAM):
@@ -128,7 +151,9 @@ def create_router(replica_set: "ReplicaSet", config: ServerConfig) -> Starlette:
     def endpoint_for(route: Route) -> Endpoint:
         match route.kind:
             case RouteKind.WORK:
-                return relay
+                return partial(relay, route)
+            case RouteKind.KEPT:
+                return partial(route.handler, keeper) if is_alone else refuse_to_keep
             case RouteKind.CONSTANT:
                 return partial(constant, route.path)
             case RouteKind.STATIC:
@@ -139,4 +164,6 @@ def create_router(replica_set: "ReplicaSet", config: ServerConfig) -> Starlette:
                 return metrics
 
     # A replica's own failures arrive as responses, so every error raised here is worth a retry.
-    return build_app(ROUTES, endpoint_for, config, can_serve=lambda: False)
+    app = build_app(ROUTES, endpoint_for, config, can_serve=lambda: False)
+    app.state.keeper = keeper
+    return app

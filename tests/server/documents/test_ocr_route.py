@@ -63,7 +63,6 @@ def test_the_dpi_is_that_of_the_drawing(site, shades, tmp_path):
     ("fields", "cause"),
     [
         ({"document": None}, "document must be"),
-        ({"document": {"type": "file", "file_id": "a"}}, "keeps no files"),
         ({"document": {"document_url": "data:application/pdf;base64,%%%"}}, "not valid base64"),
         ({"document": as_document(b"%PDF-1.7 and no more")}, "damaged PDF"),
         ({"pages": [-1]}, "pages"),
@@ -75,11 +74,6 @@ def test_the_dpi_is_that_of_the_drawing(site, shades, tmp_path):
 def test_a_bad_request_names_its_cause(site, report, fields, cause):
     error = ocr(site, report, **fields)["error"]
     assert error["code"] == 400 and cause in error["message"]
-
-
-def test_the_files_route_names_open_webuis_switch(site):
-    response = site.client.post("/v1/files", files={"file": ("a.pdf", bytes(1 << 20))})
-    assert response.status_code == 400 and "MISTRAL_OCR_USE_BASE64" in response.text
 
 
 def test_a_url_is_fetched_only_from_an_allowed_host(site, tiny_vlm, report):
@@ -107,8 +101,6 @@ def test_mistrals_own_client(site, report, monkeypatch):
         [separated] = process(document=document, pages=[0], table_format="html").pages
         with pytest.raises(errors.SDKError, match="it is empty"):
             process(document=as_document(b""))
-        with pytest.raises(errors.SDKError, match="keeps no files"):
-            client.files.upload(file={"file_name": "a.pdf", "content": report.read_bytes()}, purpose="ocr")
         first, second = reply.pages
         [image] = first.images
         with scripted_replies(name_the_shade) as asked:

@@ -146,7 +146,7 @@ def test_a_stream_sends_pages_as_they_finish_and_outputs_in_order(site, tmp_path
                 ):
                     released.set()
         whole = site.parse(file, json=True, checks=False).json()
-    assert seen[0] == {"event": "start", "source": "a.tif", "stem": "a", "pages": [1, 2]}
+    assert seen[0] == {"event": "start", "source": "a.tif", "stem": "a", "num_pages": 2, "pages": [1, 2]}
     assert seen[-1] == {"event": "done"}
     pages = [event for event in seen if event["event"] == "page"]
     assert [(page["page"], page["markdown"]) for page in pages] == [(2, "shade 2"), (1, "shade 1")]

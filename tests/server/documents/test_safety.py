@@ -167,7 +167,7 @@ async def test_an_upload_keeps_few_requests_waiting_for_the_engine():
         await asyncio.sleep(0.01)
         return len(model.callbacks)
 
-    paced = PacedModel(model := Model(), 2)
+    paced = PacedModel(model := Model(), 2, [])
     requests = [asyncio.create_task(paced.complete([], {}, bool)) for _ in range(6)]
     assert await num_sent() == 2
     assert [model.callbacks[0](text) for text in ("", "ab")] == [False, True]

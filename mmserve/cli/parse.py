@@ -14,6 +14,7 @@ from mmserve.documents.batch.prune import prune
 from mmserve.documents.batch.run import ParseRun
 from mmserve.documents.batch.settings import DEFAULT_MODEL, RunConfig
 from mmserve.documents.batch.store import open_store, store_path
+from mmserve.documents.fields.schema import schema_text
 from mmserve.documents.options import OutputOptions, ParseOptions
 from mmserve.errors import DocumentError
 
@@ -84,6 +85,8 @@ async def run_parse(args: argparse.Namespace) -> bool:
     if not args.inputs:
         return run_prune(args.output)
     options = ParseOptions(**settings(args, ParseOptions))
+    if args.schema is not None:
+        args.schema = schema_text(Path(args.schema))
     outputs = OutputOptions(**settings(args, OutputOptions))
     run = ParseRun(args.inputs, args.output, options, outputs, config, engine_config)
     if config.url is None:

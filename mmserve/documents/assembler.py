@@ -98,7 +98,11 @@ def make_writers(options: OutputOptions, source: str) -> dict[str, DocumentWrite
     """By kind. The JSON and the Markdown come last, so that they tell of a page that another writer fails on."""
     return {
         kind: make_writer(
-            kind, source=source, page_markers=options.page_markers, chunk_size=options.chunk_size
+            kind,
+            source=source,
+            page_markers=options.page_markers,
+            chunk_size=options.chunk_size,
+            schema=options.schema,
         )
         for kind in reversed(options.kinds)
     }

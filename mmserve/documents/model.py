@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from enum import StrEnum
-from typing import Literal, Self
+from typing import Literal, NamedTuple, Self
 
 import msgspec
 
@@ -156,6 +156,12 @@ class Block(msgspec.Struct, omit_defaults=True):
         return self.has_maths or self.reader == "model"
 
 
+class FileWord(NamedTuple):
+    text: str
+    box: Box  # on the upright page
+    follows_space: bool
+
+
 class Reading(msgspec.Struct):
     """What came of one page."""
 
@@ -164,6 +170,7 @@ class Reading(msgspec.Struct):
     findings: list[Finding] = []
     is_verified: bool = False
     rotation: int = 0  # degrees that the page was turned clockwise to be read
+    words: list[FileWord] = []  # the file's own, with the places that blocks lose; kept if the image is
 
     @classmethod
     def joining(cls, parts: list[Self]) -> Self:

@@ -9,6 +9,7 @@ from dataclasses import dataclass, fields
 from typing import Any, Self
 
 from mmserve.config import broken_rule, setting
+from mmserve.documents.fields.schema import parse_schema
 from mmserve.documents.read.markups import MARKUPS
 from mmserve.documents.render.chunks import DEFAULT_CHUNK_SIZE, MIN_CHUNK_SIZE
 from mmserve.documents.source.ranges import Pages, parse_page_ranges
@@ -21,6 +22,7 @@ SUFFIXES = {
     "html": ".html",
     "chunks": ".chunks.jsonl",
     "docling": ".docling.json",
+    "fields": ".fields.json",
 }
 FIGURES_SUFFIX = "_figures"
 READERS = ("auto", "model")
@@ -87,10 +89,19 @@ class OutputOptions:
     chunks: bool = setting(False, "also write <stem>.chunks.jsonl: chunks for retrieval, with their places")
     chunk_size: int = setting(DEFAULT_CHUNK_SIZE, "most characters in a chunk", above=MIN_CHUNK_SIZE - 1)
     docling: bool = setting(False, "also write <stem>.docling.json: a DoclingDocument; needs docling-core")
+    schema: str | None = setting(
+        None, "also write <stem>.fields.json: the values that this JSON Schema names"
+    )
     page_markers: bool = setting(False, "mark where each page starts in the Markdown, with a comment")
 
     def __post_init__(self) -> None:
         check_options(self)
+        if self.schema is not None:
+            parse_schema(self.schema)
+
+    @property
+    def fields(self) -> bool:
+        return self.schema is not None
 
     @property
     def kinds(self) -> list[str]:

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from PIL.Image import Image
 
+from mmserve.documents.fields.schema import SchemaSource, schema_text
 from mmserve.documents.findings import Finding, Status
 from mmserve.documents.model import Block, Reading
 from mmserve.documents.render.chunks import DEFAULT_CHUNK_SIZE
@@ -88,6 +89,11 @@ class ParsedDocument(list[ParsedPage]):
         """The records that `--chunks` writes, each with at most `size` characters of text."""
         lines = self.write(make_writer("chunks", source=self.name, chunk_size=size))
         return [json.loads(line) for line in lines.splitlines()]
+
+    def fields(self, schema: SchemaSource) -> dict[str, Any]:
+        """What `--schema` writes. Takes a JSON Schema, its path or a pydantic model. Raises `DocumentError`."""
+        writer = make_writer("fields", source=self.name, schema=schema_text(schema))
+        return dict(json.loads(self.write(writer)))
 
     def docling(self) -> "DoclingDocument":
         """Raises `DocumentError` unless docling-core is installed."""

@@ -105,6 +105,7 @@ async def parse_page(reader: PageReader, job: PageJob, activities: Activities) -
         with flag_errors(reading.findings):
             reading = await reader.read(prepared, job.transcript, job.document if reads_file else None)
         note_unrated(reading)
+        reading.words = prepared.words
         job.transcript.conclude(reading)
         return ParsedPage(job.number, prepared.image, reading)
     finally:

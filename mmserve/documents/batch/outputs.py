@@ -43,6 +43,7 @@ class OutputFolder:
             == (job.recipe, job.numbers, asked.page_markers)
             and before.kinds(job.name).issuperset(asked.kinds)
             and (not asked.chunks or before.chunk_size == asked.chunk_size)
+            and asked.schema in (None, before.schema)
             and all(map(self._exists, before.digests))
             and (not before.pages_key or before.pages_key == await job.find_key())
         )
@@ -53,7 +54,8 @@ class OutputFolder:
         kept = before.kinds(job.name).difference(job.outputs.kinds)
         changes = {kind: True for kind in kept if self._exists(job.name + SUFFIXES[kind])}
         sized = replace(job.outputs, chunk_size=before.chunk_size) if "chunks" in changes else job.outputs
-        return replace(sized, **changes)
+        schema = before.schema if changes.pop("fields", False) else job.outputs.schema
+        return replace(sized, **changes, schema=schema)
 
     def install(self, job: DocumentJob, staged: StagedFiles) -> Outcome:
         """Changes `job.name` if a file of the user's is in the way."""
@@ -170,6 +172,7 @@ class OutputFolder:
             incomplete=staged.incomplete,
             page_markers=job.outputs.page_markers,
             chunk_size=job.outputs.chunk_size,
+            schema=job.outputs.schema,
             digests=new,
             is_inherited=before.is_inherited,
         )

@@ -38,6 +38,7 @@ class OutputRecord(msgspec.Struct, omit_defaults=True):
     incomplete: dict[int, Status] = {}
     page_markers: bool = False
     chunk_size: int = 0
+    schema: str | None = None
     digests: dict[str, list[str]] = {}  # for each file, of the bytes that we may have left under its name
     unfinished_keys: list[str] = []  # of replies that no output has been made from yet
     # The rest is set by migrations.

@@ -153,7 +153,10 @@ class ParseRun:
             job.outputs = self._outputs.with_kept_kinds(job)
         wanted = (
             PageJob(
-                job.document, number, StoredTranscript(job, number), job.outputs.html or job.outputs.docling
+                job.document,
+                number,
+                StoredTranscript(job, number),
+                job.outputs.html or job.outputs.docling or job.outputs.fields,
             )
             for job in jobs
             for number in job.numbers

@@ -6,11 +6,11 @@ from PIL.Image import Image
 
 from mmserve.documents.boxes import Box
 from mmserve.documents.failures import describe_bug
-from mmserve.documents.model import BlockType
+from mmserve.documents.model import BlockType, FileWord
 from mmserve.documents.plan.planner import plan_page, plan_regions
 from mmserve.documents.plan.regions import Region
 from mmserve.documents.source.document import PageSource
-from mmserve.documents.source.page import Page
+from mmserve.documents.source.page import Page, Role
 from mmserve.documents.source.upright import turn_upright
 
 
@@ -22,6 +22,7 @@ class PreparedPage:
     rotation: int
     regions: list[Region] | None  # None if the model reads the page whole
     page: Page | None  # upright; None if the file has said it all
+    words: list[FileWord]
 
 
 def plan_or_none(page: Page) -> list[Region] | None:
@@ -48,7 +49,13 @@ def prepare_page(
         rotation=rotation,
         regions=regions,
         page=page if needs_model else None,
+        words=file_words(page) if keeps_image and regions is not None else [],
     )
+
+
+def file_words(page: Page) -> list[FileWord]:
+    level = (word for word in page.words if word.is_trusted and word.role is Role.TEXT and not word.angle)
+    return [FileWord(word.text + "-" * word.is_hyphenated, word.box, word.follows_space) for word in level]
 
 
 def plan_found_regions(

@@ -35,7 +35,12 @@ class RawWriter:
 
 
 def make_writer(
-    kind: str, *, source: str, page_markers: bool = False, chunk_size: int = DEFAULT_CHUNK_SIZE
+    kind: str,
+    *,
+    source: str,
+    page_markers: bool = False,
+    chunk_size: int = DEFAULT_CHUNK_SIZE,
+    schema: str | None = None,
 ) -> DocumentWriter:
     """`source` is the name of the document's file. Raises `DocumentError`."""
     source = source.encode(errors="replace").decode()
@@ -50,6 +55,10 @@ def make_writer(
             return RawWriter()
         case "chunks":
             return ChunkWriter(source, chunk_size)
+        case "fields":
+            from mmserve.documents.fields.writer import FieldsWriter  # slow to import
+
+            return FieldsWriter(source, schema or "")
         case _:
             try:
                 from mmserve.documents.render.docling import DoclingWriter

@@ -1,0 +1,1 @@
+"""The values that a JSON Schema asks for, chosen among the words of a document."""

@@ -1,0 +1,154 @@
+"""What a field asks for, as its name, title and description say it, and how well a label answers."""
+
+import re
+from dataclasses import dataclass, replace
+
+from mmserve.documents.fields.labels import Label
+from mmserve.documents.fields.schema import Field
+from mmserve.documents.fields.terms import Terms, is_known, is_same, terms_of, words_of
+
+# These name a sort of value, which a label may leave unsaid. Of several, the first decides.
+KINDS = (
+    "email",
+    "url",
+    "phone",
+    "iban",
+    "currency",
+    "date",
+    "time",
+    "address",
+    "percent",
+    "number",
+    "amount",
+    "name",
+)
+ADDRESS_PARTS = ("street", "postcode", "city", "state", "country")
+PARTIES = ("seller", "customer", "shipping")
+MONEY = frozenset({"total", "subtotal", "amount", "price", "discount", "tip", "change", "cash", "rounding"})
+# A label need not have these to answer a field that has them.
+OPTIONAL = frozenset({*KINDS, "document", "issue", "final"})
+# And it may have these, though the field has not.
+HARMLESS = frozenset({"document", "issue", "name", "amount", "final", "gross", "net", "registration"})
+HARMLESS_FOR = {
+    "amount": {"total", "due", "percent", "payment", "price", "quantity"},
+    "percent": {"total"},
+    "date": {"time"},
+    "time": {"date"},
+    "phone": {"number"},
+}
+FORMATS = {"date": "date", "date-time": "date", "time": "time", "email": "email", "uri": "url", "url": "url"}
+QUOTED = re.compile(r"""(?<!\w)["'\u2018\u201c`]([^"'\u2018-\u201d`]{2,40})["'\u2019\u201d`]""")
+CLAUSE_END = re.compile(r"[,;(\n\uff0c\u3002]|\.\s| (?:that|which|who|where|when|as|if|in|e\.g) ")
+WORD_COST = 0.35  # of each word in a label that the field does not ask for
+
+
+@dataclass(frozen=True)
+class Wording:
+    terms: frozenset[str]
+    words: frozenset[str]  # as the schema spells them
+    kind: str  # one of KINDS, or "text"
+    party: str = ""  # whose value it is
+    context: frozenset[str] = frozenset()  # the terms of the objects that it is in
+
+    @property
+    def needed(self) -> frozenset[str]:
+        """What tells it from other values of its kind."""
+        needed = self.terms - OPTIONAL - {self.party}
+        return (needed - {"total", "quantity"}) or needed
+
+    @property
+    def is_total(self) -> bool:
+        return self.kind == "amount" and self.needed == {"total"}
+
+    def score(self, label: Label) -> float:
+        """From 0, for the label of something else, to a little over 1."""
+        offered = [next((own for own in self.terms if is_same(own, term)), term) for term in label.terms]
+        shared = self.terms.intersection(offered)
+        missing = self.needed - shared
+        if (
+            not shared
+            or len(missing) > len(self.needed) // 3
+            or not (self.needed or self._is_named(shared, label))
+        ):
+            return 0
+        allowed = self.terms | self.context | HARMLESS | HARMLESS_FOR.get(self.kind, set()) | {self.party}
+        if self.kind == "text" and not self.party:
+            allowed |= {"number"}  # as `order` is answered by "Order No"
+        if self.is_total:
+            allowed -= {"quantity"}
+        extra = [term for term in offered if term not in allowed]
+        if any(map(is_known, extra)) and not label.is_prose:
+            return 0
+        # The last word says what a label is of: "Room charges" are no rooms, but "Vehicle colour" is a colour.
+        trailing = [term for term in offered[max(map(offered.index, shared)) :] if term in extra]
+        if trailing and self.kind in ("text", "name", "address", "number"):
+            return 0
+        cost = WORD_COST * (len(extra) + len(trailing) + 2 * len(missing) + label.is_prose) / len(shared)
+        spelled = len(self.words.intersection(words_of(label.span.text))) / len(self.words or {""})
+        return 1 / (1 + cost) - 0.05 * len(self.terms - shared) + 0.05 * spelled
+
+    def _is_named(self, shared: frozenset[str], label: Label) -> bool:
+        """For a field that asks only for a kind of value, such as `date`, or for a party."""
+        if self.kind == "number":
+            return "document" in label.terms or self.party in shared
+        if self.kind == "name":
+            return self.party in shared if self.party else set(label.terms) <= self.terms | self.context
+        return (
+            self.kind in shared or (self.party in shared and self.kind == "address") or self.terms <= shared
+        )
+
+
+def make_wording(field: Field, text: str, context: Terms) -> Wording:
+    terms = set(terms_of(text))
+    words = frozenset(words_of(text))
+    party = next((term for term in (*terms_of(text), *context[::-1]) if term in PARTIES), "")
+    kind = kind_of(field, terms)
+    if kind in ("amount", "date", "percent", "text", "number") and party == "shipping" and party in terms:
+        party = ""  # a delivery's date or its cost is no party's
+    if terms <= OPTIONAL and kind != "currency":
+        terms |= set(context) - OPTIONAL - set(PARTIES)  # as in subtotal.amount
+    if party and kind == "text" and terms <= {party}:
+        kind = "name"
+    return Wording(frozenset(terms | {party} - {""}), words, kind, party, frozenset(context))
+
+
+def kind_of(field: Field, terms: set[str]) -> str:
+    if field.type in ("number", "integer"):
+        return "percent" if "percent" in terms and len(terms) > 1 else "amount"
+    if field.type == "boolean":
+        return "text"
+    if kind := FORMATS.get(field.keywords.format or ""):
+        return kind
+    if "fax" in terms:
+        return "phone"
+    named = next((kind for kind in KINDS if kind in terms), "text")
+    is_money = terms & MONEY or terms == {"tax"}
+    return "amount" if named == "text" and is_money and "method" not in terms else named
+
+
+def wordings(field: Field, *, skipped: int = 0) -> list[Wording]:
+    """In the order in which to try them. The first `skipped` names of its path lead to its array."""
+    *parents, name = field.path[skipped:] or [""]
+    context = terms_of(" ".join(parents))
+    description = field.keywords.description or ""
+    texts = [*QUOTED.findall(description), name, field.keywords.title or "", CLAUSE_END.split(description)[0]]
+    found = [make_wording(field, text, context) for text in texts if words_of(text) and len(text) < 200]
+    found += [other for each in found for other in alternatives(each)]
+    unique = {(each.terms, each.kind): each for each in reversed(found) if each.terms}
+    return [each for each in found if unique.get((each.terms, each.kind)) is each]
+
+
+def alternatives(wording: Wording) -> list[Wording]:
+    """Other names that the same amount goes by."""
+    needed = wording.needed
+    if wording.kind != "amount":
+        return []
+    if needed == {"total"}:
+        others = ["due", "amount", "net", "paid"]
+    elif needed in ({"subtotal"}, {"untaxed"}, {"net"}):
+        others = ["subtotal", "untaxed", "net"]
+    elif needed <= {"due", "gross"} or ("total" in wording.terms and needed <= {"paid", "price"}):
+        others = ["total", "due"]
+    else:
+        others = []
+    return [replace(wording, terms=frozenset({other})) for other in others]

@@ -37,14 +37,17 @@ class GrammarCompiler:
         self._tokenizer = index_tokenizer(tokenizer, vocab_size, eos_ids)
         self._thread = Admission(num_threads=1)
         # Each one's grammar or fault, oldest first. Only that thread writes here.
-        self._known: dict[Constraint, Grammar | str] = {}
+        # By `cache_salt` too, or a fast reply would tell one key which schemas another has sent.
+        self._known: dict[tuple[str, Constraint], Grammar | str] = {}
 
     async def compile(self, options: Options, request_id: int) -> Grammar | None:
         """The result is shared, so each reply needs a copy."""
         if (constraint := find_constraint(options)) is None:
             return None
-        result = self._known.get(constraint) or await self._thread.run(
-            partial(self._learn, constraint), priority=options.priority, request_id=request_id
+        result = self._known.get((options.cache_salt, constraint)) or await self._thread.run(
+            partial(self._learn, options.cache_salt, constraint),
+            priority=options.priority,
+            request_id=request_id,
         )
         if isinstance(result, str):
             raise refusal(constraint.param, result)
@@ -53,12 +56,13 @@ class GrammarCompiler:
     def close(self, error: Exception) -> None:
         self._thread.close(error)
 
-    def _learn(self, constraint: Constraint) -> Grammar | str:
-        if constraint not in self._known:  # a request that was ahead in the queue may have had the same
+    def _learn(self, salt: str, constraint: Constraint) -> Grammar | str:
+        key = salt, constraint
+        if key not in self._known:  # a request that was ahead in the queue may have had the same
             if len(self._known) == REMEMBERED_CONSTRAINTS:
                 del self._known[next(iter(self._known))]
-            self._known[constraint] = self._compile(constraint)
-        return self._known[constraint]
+            self._known[key] = self._compile(constraint)
+        return self._known[key]
 
     def _compile(self, constraint: Constraint) -> Grammar | str:
         if self._tokenizer is None:

@@ -19,6 +19,7 @@ from mmserve.server.limits import Occupancy, QueueLimit
 from mmserve.server.replies import (
     RETRIED_STATUSES,
     RETRY_LATER,
+    Json,
     describe_error,
     error_response,
     json_response,
@@ -50,6 +51,7 @@ class Route:
     kind: RouteKind = RouteKind.WORK
     needs_key: bool = True
     names_file: bool = False  # its JSON may name a kept file, which the router then sends along
+    is_mistrals: bool = False  # its clients look for an error's message at the top of the body
 
 
 def build_app(
@@ -64,7 +66,12 @@ def build_app(
             return error_response(CLIENT_CLOSED_REQUEST, "the client hung up")
         described = describe_error(error, can_serve=not isinstance(error, EngineError) or can_serve())
         headers = RETRY_LATER if described["code"] in RETRIED_STATUSES else getattr(error, "headers", None)
-        return json_response({"error": described}, described["code"], headers)
+        body: Json = {"error": described}
+        if any(
+            mounted[route].path_regex.match(request.scope["path"]) for route in routes if route.is_mistrals
+        ):
+            body["message"] = described["message"]
+        return json_response(body, described["code"], headers)
 
     queue_limit = Middleware(QueueLimit, config, Occupancy())
     mounted = {

@@ -1,4 +1,4 @@
-"""One key's images are not in the embedding cache for another, on any route, alone or behind the router."""
+"""One key's images and schemas are not in a cache for another, on any route, alone or behind the router."""
 
 import itertools
 import pickle
@@ -8,6 +8,7 @@ import pytest
 
 from mmserve.config import EngineConfig
 from mmserve.frontend.frontend import Frontend
+from mmserve.frontend.grammars import GrammarCompiler
 from mmserve.server.app import create_app
 from mmserve.server.replicas.relay import Responder
 from mmserve.server.replicas.router import create_router
@@ -74,6 +75,15 @@ async def test_only_the_same_key_finds_an_image_cached(clients, is_encoded, serv
     request = REQUESTS[route](noise_image(40, 30, seed=next(SEEDS)))
     encoded = [await is_encoded(clients[server], key, route, request) for key in ("one", "one", "two", "two")]
     assert encoded == [True, False, True, False]
+
+
+async def test_only_the_same_key_finds_a_schema_compiled(clients, monkeypatch):
+    compiled = []
+    monkeypatch.setattr(GrammarCompiler, "_compile", lambda *args: compiled.append(key) or "a fault")
+    body = {"prompt": "a", "guided_json": {"type": "integer"}}
+    for key in ("one", "one", "two", "two"):
+        await clients["routed"].post("/v1/completions", headers={"Authorization": f"Bearer {key}"}, json=body)
+    assert compiled == ["one", "two"]
 
 
 async def test_a_salt_divides_a_keys_cache_and_does_not_join_two_keys(clients, is_encoded):

@@ -53,6 +53,7 @@ class Site:
     config: ServerConfig
     frontend: Frontend
     client: httpx.Client
+    loop: asyncio.AbstractEventLoop
 
     def parse(self, file, name=None, **fields):
         """`file` is a path, or bytes."""
@@ -67,6 +68,10 @@ class Site:
             "POST", "/v1/parse", **form(file, name, {"stream": True, **fields})
         ) as response:
             yield events_of(response.raise_for_status())
+
+    def beside(self, app, config):
+        """Serves another app from the same event loop, so that it can use the same engine."""
+        return serving_app(app, config, self.frontend, self.loop)
 
     def limits(self, **values):
         return patch.dict(vars(self.config), values)
@@ -85,31 +90,49 @@ def events_of(response):
 
 
 @contextmanager
+def serving_app(app, config, frontend, loop):
+    server = uvicorn.Server(uvicorn.Config(app, log_config=None, lifespan="off", timeout_graceful_shutdown=1))
+    listener = socket.create_server(("127.0.0.1", 0))
+    url = f"http://127.0.0.1:{listener.getsockname()[1]}"
+    headers = {"Authorization": f"Bearer {config.api_keys[0]}"} if config.api_keys else {}
+
+    async def run():
+        app.state.keeper.jobs.resume()
+        await server.serve([listener])
+        app.state.keeper.jobs.close()
+
+    with httpx.Client(base_url=url, headers=headers, timeout=60) as client:
+        running = asyncio.run_coroutine_threadsafe(run(), loop)
+        try:
+            wait_until(lambda: server.started or running.done())
+            yield Site(url, config, frontend, client, loop)
+        finally:
+            server.should_exit = True
+            running.result()
+
+
+@contextmanager
 def site_in_thread(model, engine_config=None, **settings):
     config = ServerConfig(**settings)
     frontend = Frontend(str(model), engine_config or EngineConfig(device="cpu"))
     app = create_app(frontend, str(model), config)
-    server = uvicorn.Server(uvicorn.Config(app, log_config=None, lifespan="off", timeout_graceful_shutdown=1))
-    listener = socket.create_server(("127.0.0.1", 0))
-    url = f"http://127.0.0.1:{listener.getsockname()[1]}"
-    headers = {"Authorization": f"Bearer {config.api_key}"} if config.api_key else {}
+    runner = asyncio.Runner(loop_factory=uvloop.new_event_loop)
+    loop = runner.get_loop()
+    has_ended = asyncio.Event()
 
-    async def run():
-        await frontend.start()
-        app.state.keeper.jobs.resume()
-        await server.serve([listener])
-        app.state.keeper.jobs.close()
-        await frontend.close()
+    def run():
+        with runner:
+            runner.run(has_ended.wait())
 
-    thread = threading.Thread(target=uvloop.run, args=[run()])
-    with httpx.Client(base_url=url, headers=headers, timeout=60) as client:
-        thread.start()
-        try:
-            wait_until(lambda: server.started or not thread.is_alive())
-            yield Site(url, config, frontend, client)
-        finally:
-            server.should_exit = True
-            thread.join()
+    (thread := threading.Thread(target=run)).start()
+    try:
+        asyncio.run_coroutine_threadsafe(frontend.start(), loop).result()
+        with serving_app(app, config, frontend, loop) as site:
+            yield site
+    finally:
+        asyncio.run_coroutine_threadsafe(frontend.close(), loop).result()
+        loop.call_soon_threadsafe(has_ended.set)
+        thread.join()
 
 
 @contextmanager

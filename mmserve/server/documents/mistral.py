@@ -10,9 +10,10 @@ from typing import Annotated, Literal
 
 import msgspec
 import pybase64
+from msgspec.structs import replace
 
 from mmserve.documents.assembler import PageOrder
-from mmserve.documents.model import Block, Reading
+from mmserve.documents.model import Block, Reading, whole_blocks
 from mmserve.documents.parsed import ParsedPage
 from mmserve.documents.render.figures import crop_figure
 from mmserve.documents.render.markdown import block_markdown, cell_html, page_markdown
@@ -21,6 +22,7 @@ from mmserve.documents.source.ranges import Pages, parse_page_ranges
 from mmserve.documents.structure.joins import join_within_page
 from mmserve.errors import DocumentError, InvalidRequest
 from mmserve.request import parse_as
+from mmserve.server.documents.scores import summary, word_scores
 from mmserve.server.documents.uploads import ReplyBudget, Upload
 from mmserve.server.replies import Json
 
@@ -28,7 +30,6 @@ UNSUPPORTED = (
     "bbox_annotation_format",
     "document_annotation_format",
     "document_annotation_prompt",
-    "confidence_scores_granularity",
 )
 # The other types have the same name in both.
 BLOCK_TYPES = {
@@ -55,6 +56,7 @@ class OcrOptions(msgspec.Struct, kw_only=True):
     extract_header: bool = False
     extract_footer: bool = False
     include_blocks: bool = True
+    confidence_scores_granularity: Literal["page", "block", "word"] | None = None
     read: str | None = None  # not in Mistral's API
 
     @property
@@ -135,15 +137,12 @@ class PageFormatter:
         blocks = page.reading.blocks
         images = self._name_images(page)
         entries = [self._block(page, block) for block in blocks]
-        tables = []
-        # Each table is replaced by a link to its entry in `tables`.
-        for index, entry in enumerate(entries):
-            if entry["type"] == "table" and options.table_format:
-                name = f"tbl-{self._num_tables}.{'html' if options.table_format == 'html' else 'md'}"
-                self._num_tables += 1
-                entry["table_id"] = name
-                tables.append({"id": name, "content": entry["content"], "format": options.table_format})
-                blocks[index] = Block("markdown", blocks[index].box, f"[{name}]({name})")
+        tables = self._set_tables_apart(blocks, entries) if options.table_format else []
+        shown = self._shown_blocks(join_within_page(page.number, page.reading).blocks)
+        markdown = page_markdown(page.number, replace(page.reading, blocks=shown))
+        scores = summary(blocks, "page") if options.confidence_scores_granularity else None
+        if scores and options.confidence_scores_granularity == "word":
+            scores["word_confidence_scores"] = word_scores(shown, markdown)
 
         def margin(kind: str) -> str | None:
             return "\n".join(block.text for block in blocks if block.type == kind) or None
@@ -153,18 +152,45 @@ class PageFormatter:
         ]
         return {
             "index": page.number - 1,
-            "markdown": page_markdown(page.number, join_within_page(page.number, page.reading)),
+            "markdown": markdown,
             "images": images,
             "tables": tables,
             "hyperlinks": list(dict.fromkeys(link.url for link in links)),
             "header": margin("header") if options.extract_header else None,
             "footer": margin("footer") if options.extract_footer else None,
             "dimensions": page.size and {"dpi": page.dpi, "height": page.size[1], "width": page.size[0]},
+            "confidence_scores": scores,
             "blocks": entries if options.include_blocks else None,
             # Not in Mistral's API; its clients ignore them.
             "status": page.reading.status,
             "problems": page.reading.problems,
         }
+
+    def _set_tables_apart(self, blocks: list[Block], entries: list[Json]) -> list[Json]:
+        """Each table's block gets the name of its entry in `tables` as its file."""
+        table_format = self._options.table_format
+        tables = []
+        for block, entry in zip(blocks, entries, strict=True):
+            if block.type == "table":
+                name = f"tbl-{self._num_tables}.{'html' if table_format == 'html' else 'md'}"
+                self._num_tables += 1
+                block.file = entry["table_id"] = name
+                tables.append({"id": name, "content": entry["content"], "format": table_format})
+                if self._options.confidence_scores_granularity == "word":
+                    tables[-1]["word_confidence_scores"] = word_scores([block], entry["content"])
+        return tables
+
+    def _shown_blocks(self, blocks: list[Block]) -> list[Block]:
+        """Those of the Markdown. The margins are text there, unless the request extracts them."""
+
+        def margin(kind: str, is_extracted: bool) -> list[Block]:
+            return [replace(each, type="text") for each in blocks if each.type == kind and not is_extracted]
+
+        return [
+            *margin("header", self._options.extract_header),
+            *(shown for block in whole_blocks(blocks) for shown in linked(block)),
+            *margin("footer", self._options.extract_footer),
+        ]
 
     def _name_images(self, page: OcrPage) -> list[Json]:
         images = []
@@ -178,9 +204,26 @@ class PageFormatter:
 
     def _block(self, page: OcrPage, block: Block) -> Json:
         is_html = block.type == "table" and self._options.table_format == "html"
-        content = html_table(block, cell_html) if is_html else block_markdown(block, {})
+        content = (
+            html_table(block, cell_html)
+            if is_html
+            else "\n\n".join(block_markdown(each, {}) for each in linked(block))
+        )
         entry = {"type": BLOCK_TYPES.get(block.type, block.type), **page.corners(block), "content": content}
+        if self._options.confidence_scores_granularity == "block":
+            entry["confidence_scores"] = summary([block], "content")
         return {**entry, "image_id": block.file} if block.type == "figure" else entry
+
+
+def linked(block: Block) -> list[Block]:
+    """An image or a table that is listed apart is a link, in the very form that clients search for and replace."""
+    if not block.file:
+        return [block]
+    link = f"[{block.file}]({block.file})"
+    if block.type == "table":
+        return [Block("markdown", block.box, link)]
+    lettering = [replace(block, type="text", file="")] if block.text.strip() else []
+    return [Block("markdown", block.box, f"!{link}"), *lettering]
 
 
 async def ocr_pages(upload: Upload, options: OcrOptions, budget: ReplyBudget) -> list[msgspec.Raw]:

@@ -133,7 +133,7 @@ def handler(method: Callable[[DocumentApi, Request], Awaitable[Response]]) -> Ha
 DOCUMENT_ROUTES = [
     Route("POST", "/v1/parse", handler(DocumentApi.parse)),
     Route("GET", "/v1/parse", handler(DocumentApi.describe), kind=RouteKind.CONSTANT),
-    Route("POST", "/v1/ocr", handler(DocumentApi.ocr), names_file=True),
+    Route("POST", "/v1/ocr", handler(DocumentApi.ocr), names_file=True, is_mistrals=True),
     Route("GET", "/", web_file, kind=RouteKind.STATIC, needs_key=False),
     Route("GET", "/web/{name}", web_file, kind=RouteKind.STATIC, needs_key=False),
 ]

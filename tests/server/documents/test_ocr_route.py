@@ -9,6 +9,11 @@ from http.server import HTTPServer, SimpleHTTPRequestHandler
 import pytest
 from PIL import Image
 
+from mmserve.documents.model import Block
+from mmserve.documents.read.transcript import ChatReply
+from mmserve.engine import LocalModel
+from mmserve.server.documents.mistral import linked
+from tests.documents.pdfs import prose, write_pdf
 from tests.server.documents.conftest import CLOSING, KEY, MARGIN, OPENING
 from tests.support.scripted import element, name_the_shade, save_blank_pdf, save_pages
 from tests.support.uploads import scripted_replies, site_in_thread
@@ -52,6 +57,71 @@ def test_images_are_numbered_through_the_document_within_the_limits(site, tmp_pa
     names = [[image["id"] for image in page["images"]] for page in reply["pages"]]
     assert names == [["img-0.png"], ["img-1.png"], []]
     assert ["](img-" in page["markdown"] for page in reply["pages"]] == [True, True, False]
+
+
+def test_margins_stay_in_the_markdown_unless_they_are_extracted(site, tmp_path):
+    parts = [("page_footer", "Page 7"), ("text", "Body."), ("page_header", "Annual report")]
+    file = save_pages(tmp_path / "a.png", 1)
+    boxes = [(10, 480, 90, 495), (10, 100, 90, 120), (10, 5, 90, 20)]
+    reply = "".join(element(*part, box) for part, box in zip(parts, boxes, strict=True))
+    with scripted_replies(lambda asked: f"<doctag>{reply}</doctag>"):
+        pages = [ocr(site, file, **asked)["pages"][0] for asked in ({}, {"extract_footer": True})]
+    assert [(page["markdown"], page["header"], page["footer"]) for page in pages] == [
+        ("Annual report\n\nBody.\n\nPage 7", None, None),
+        ("Annual report\n\nBody.", None, "Page 7"),
+    ]
+
+
+def test_a_figures_lettering_follows_its_link():
+    figure = Block("figure", None, "Sales 2024", file="img-0.png", label="bar_chart")
+    assert [(each.type, each.text) for each in linked(figure)] == [
+        ("markdown", "![img-0.png](img-0.png)"),
+        ("text", "Sales 2024"),
+    ]
+
+
+@pytest.fixture
+def doubtful_scan(tmp_path, monkeypatch):
+    """The model is half sure of each 7, and sure of the rest."""
+    table = element("otsl", "<ched>td<ched>Fee<nl><fcel>North<fcel>17<nl>", (10, 100, 400, 200))
+    text = f"<doctag>{element('text', 'Pay 2*3 or 4.70 now')}{table}</doctag>"
+
+    async def complete(*arguments):
+        percents = bytes(50 if char == "7" else 100 for char in text)
+        return ChatReply(text=text, finish_reason="stop", confidences=percents)
+
+    monkeypatch.setattr(LocalModel, "complete", complete)
+    return save_pages(tmp_path / "a.png", 1)
+
+
+def test_confidence_scores_at_each_granularity(site, doubtful_scan):
+    def page(granularity, **fields):
+        return ocr(site, doubtful_scan, confidence_scores_granularity=granularity, **fields)["pages"][0]
+
+    def doubted(holder, written):
+        scores = holder["word_confidence_scores"]
+        assert all(written[each["start_index"] :].startswith(each["text"]) for each in scores)
+        return len(scores), [each["text"] for each in scores if each["confidence"] < 1]
+
+    assert page(None)["confidence_scores"] is None
+    assert page("page")["confidence_scores"] == {
+        "average_page_confidence_score": round(8 / 9, 4),
+        "minimum_page_confidence_score": 0.5,
+    }
+    blocks = [each["confidence_scores"] for each in page("block")["blocks"]]
+    assert [each["average_content_confidence_score"] for each in blocks] == [4.5 / 5, 3.5 / 4]
+    whole = page("word")
+    assert doubted(whole["confidence_scores"], whole["markdown"]) == (9, ["4.70", "17"])
+    apart = page("word", table_format="html")
+    assert doubted(apart["confidence_scores"], apart["markdown"]) == (5, ["4.70"])
+    assert doubted(apart["tables"][0], apart["tables"][0]["content"]) == (4, ["17"])
+
+
+def test_the_files_own_words_are_certain(site, tmp_path):
+    path = write_pdf(tmp_path / "a.pdf", prose())
+    [page] = ocr(site, path, read="auto", confidence_scores_granularity="word")["pages"]
+    scores = page["confidence_scores"]["word_confidence_scores"]
+    assert [each["text"] for each in scores if each["confidence"] == 1] == page["markdown"].split()
 
 
 def test_the_dpi_is_that_of_the_drawing(site, shades, tmp_path):
@@ -107,7 +177,7 @@ def test_mistrals_own_client(site, report, monkeypatch):
             process(document={"type": "image_url", "image_url": {"url": image.image_base64}})
     assert (reply.usage_info.pages_processed, first.index, second.index) == (2, 0, 1)
     assert (first.dimensions.dpi, first.dimensions.width, first.header) == (144, 1040, MARGIN.text)
-    assert f"![]({image.id})" in first.markdown and "| North | 12 |" in first.markdown
+    assert f"![{image.id}]({image.id})" in first.markdown and "| North | 12 |" in first.markdown
     assert (image.top_left_x, image.top_left_y) == (104, 208)
     assert (image.bottom_right_x, image.bottom_right_y) == (520, 416)
     assert Image.open(io.BytesIO(base64.b64decode(image.image_base64.partition(",")[2]))).size == (416, 208)
@@ -116,6 +186,30 @@ def test_mistrals_own_client(site, report, monkeypatch):
     [table] = separated.tables
     assert "<td>North</td>" in table.content and separated.blocks[3].table_id == table.id
     assert f"[{table.id}]({table.id})" in separated.markdown and "North" not in separated.markdown
+
+
+@pytest.mark.clients
+def test_mistrals_own_client_with_files_and_scores(site, doubtful_scan, monkeypatch):
+    monkeypatch.setenv("MISTRAL_SDK_TELEMETRY", "false")
+    from mistralai.client import Mistral, errors
+
+    data = doubtful_scan.read_bytes()
+    with Mistral(api_key=KEY, server_url=site.url) as client:
+        process = partial(client.ocr.process, model="mistral-ocr-latest")
+        file = client.files.upload(file={"file_name": "年报.png", "content": data}, purpose="ocr")
+        assert (file.filename, file.size_bytes) == ("年报.png", len(data))
+        assert client.files.retrieve(file_id=file.id).id in [each.id for each in client.files.list().data]
+        assert client.files.download(file_id=file.id).read() == data
+        url = client.files.get_signed_url(file_id=file.id).url
+        by_url = {"type": "document_url", "document_url": url}
+        [words] = process(document=by_url, confidence_scores_granularity="word").pages
+        by_id = {"type": "file", "file_id": file.id}
+        [blocks] = process(document=by_id, confidence_scores_granularity="block").pages
+        assert client.files.delete(file_id=file.id).deleted
+        with pytest.raises(errors.SDKError, match="no such file"):
+            process(document=by_id)
+    assert words.confidence_scores.word_confidence_scores[3].text == "4.70"
+    assert blocks.blocks[0].confidence_scores.minimum_content_confidence_score == 0.5
 
 
 @pytest.mark.clients

@@ -170,6 +170,8 @@ class Jobs:
                 await self._parse(job, starts)
                 return await self._end(job, "done")
             except Exception as error:
+                if self._running[job].cancelling():  # it failed while it was being stopped
+                    return None
                 if not isinstance(error, Refusal | DocumentError | EngineError | InvalidRequest):
                     logger.exception("a job failed")
                 described = describe_error(error, can_serve=self._parser.can_serve)

@@ -131,7 +131,7 @@ class Keeper:
 
 
 KEPT_ROUTES = [
-    Route(method, path, handler, kind=RouteKind.KEPT)
+    Route(method, path, handler, kind=RouteKind.KEPT, is_mistrals=path.startswith("/v1/files"))
     for method, path, handler in [
         ("POST", "/v1/files", Keeper.add_file),
         ("GET", "/v1/files", Keeper.list_files),

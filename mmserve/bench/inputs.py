@@ -8,7 +8,7 @@ from typing import Any
 
 from PIL.Image import Image
 
-from mmserve.documents.batch.sources import find_documents
+from mmserve.documents.batch.sources import find_documents, is_drawn
 from mmserve.documents.read.remote import png_url
 from mmserve.documents.source.document import read_pages
 from mmserve.documents.source.page import Page
@@ -24,7 +24,7 @@ WORDS = (
 
 def load_pages(paths: list[Path], limit: int | None) -> list[Page]:
     def walk() -> Iterator[Page]:
-        for file in find_documents(paths).documents:
+        for file in (found.path for found in find_documents(paths, is_wanted=is_drawn).documents):
             try:
                 yield from read_pages(file)
             except DocumentError as error:

@@ -13,6 +13,7 @@ import pytest
 from docling_core.types.doc.document import DoclingDocument
 
 from mmserve.cli import main as cli
+from mmserve.documents.batch.manifest import MANIFEST
 from tests.documents.pdfs import CASES
 from tests.support.samples import noise_image
 from tests.support.scripted import element, name_the_shade, save_pages
@@ -23,7 +24,7 @@ FIGURE = element("picture", "", (50, 100, 300, 200))
 
 def contents(folder):
     files = (path for path in folder.rglob("*") if path.is_file() and ".mmserve" not in path.parts)
-    return {str(path.relative_to(folder)): path.read_bytes() for path in files}
+    return {str(path.relative_to(folder)): path.read_bytes() for path in files if path.name != MANIFEST}
 
 
 def with_figure(asked):
@@ -213,7 +214,7 @@ def test_a_users_own_file_among_the_figures_is_parsed(parse, model, out):
     assert parse("out") == 0
     save_pages(out / "sales_figures/q1.png", 2)
     assert (parse("out"), model.take_shades()) == (0, [1, 2])
-    assert sorted(path.name for path in out.glob("*.md")) == ["q1.md", "sales.md"]
+    assert sorted(path.name for path in out.rglob("*.md")) == ["q1.md", "sales.md"]
 
 
 def test_pruning_keeps_the_pages_of_an_unfinished_document(parse, model, fax):

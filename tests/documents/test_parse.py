@@ -15,6 +15,7 @@ import pytest
 from PIL import Image, ImageDraw
 
 from mmserve.cli import main as cli
+from mmserve.documents.batch.manifest import MANIFEST
 from mmserve.documents.source.document import read_pages
 from tests.support.checkpoints import tiny_tokenizer
 from tests.support.samples import SAMPLE_PDF, noise_image
@@ -23,7 +24,7 @@ from tests.support.servers import MMSERVE, free_port, wait_until
 
 
 def visible(folder):
-    return sorted(str(path.relative_to(folder)) for path in folder.glob("[!.]*"))
+    return sorted(str(path.relative_to(folder)) for path in folder.glob("[!.]*") if path.name != MANIFEST)
 
 
 def test_a_pdf_page_goes_at_144_dpi_with_its_text(parse, model):
@@ -41,10 +42,11 @@ def test_folders_globs_and_page_ranges(parse, tmp_path, out):
     save_pages(tmp_path / "in [1]/deep/fax.tif", 1, 2, 3)
     save_pages(tmp_path / "in [1]/.hidden/no.png", 4)
     save_pages(tmp_path / "more/scan.PNG", 5)
-    (tmp_path / "more/notes.txt").write_text("not a document")
+    (tmp_path / "more/notes.py").write_text("not a document")
     assert parse("in [1]", "mo*/*", "more/scan.PNG", "--pages", "1,3-9") == 0
-    assert visible(out) == ["fax.md", "scan.md"]
-    assert (out / "fax.md").read_text() == "shade 1\n\nshade 3\n"
+    # The glob starts in the working folder, which so becomes the outermost that was named.
+    assert visible(out) == ["in [1]", "more"] and (out / "more/scan.md").is_file()
+    assert (out / "in [1]/deep/fax.md").read_text() == "shade 1\n\nshade 3\n"
 
 
 def test_pages_of_all_documents_are_in_flight_together_and_no_more(parse, model, tmp_path):
@@ -204,7 +206,7 @@ def test_finished_pages_survive(parse, model, tmp_path, out, stop, status):
 def test_a_store_from_a_later_release_is_left_alone(parse, out, capsys):
     (out / ".mmserve").mkdir(parents=True)
     with closing(sqlite3.connect(out / ".mmserve/pages.sqlite")) as store:
-        store.execute("PRAGMA user_version = 3")
+        store.execute("PRAGMA user_version = 99")
     assert parse(SAMPLE_PDF) == 1
     assert "from a newer mmserve" in capsys.readouterr().err
 

@@ -23,15 +23,15 @@ from tests.support.scripted import save_pages
 def test_skipped_files_are_counted_and_named(parse, tmp_path, capsys):
     save_pages(tmp_path / "a.png", 1)
     (tmp_path / "office").mkdir()
-    for name in ("office/报告.docx", "b.heic", ".hidden"):
+    for name in ("office/报告.py", "b.mp3", ".hidden"):
         (tmp_path / name).touch()
     os.mkfifo(tmp_path / "pipe.pdf")
     for _ in range(2):  # the second run has its own outputs among its inputs
         assert parse(".", "--json") == 0
         said = capsys.readouterr().err
         assert "3 other file(s) skipped" in said
-        assert all(f"{name}: skipped" in said for name in ("office/报告.docx", "b.heic", "pipe.pdf"))
-    assert parse("office") == 1 and "报告.docx" in capsys.readouterr().err
+        assert all(f"{name}: skipped" in said for name in ("office/报告.py", "b.mp3", "pipe.pdf"))
+    assert parse("office") == 1 and "报告.py" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("pattern", ["in", "in/**", "in/**/*.png", "i*/**/**/*", "{root}/in/**/*.png"])
@@ -42,7 +42,7 @@ def test_links_are_followed_and_their_loops_end(tmp_path, monkeypatch, pattern):
     links = {"in/here": ".", "in/again": ".", "in/deep/up": "..", "in/out": "..", "in/self": "self"}
     for name, target in {**links, "in/far": "../elsewhere", "elsewhere/back": "../in"}.items():
         Path(name).symlink_to(target)
-    found = [path.name for path in find_documents([Path(pattern.format(root=tmp_path))]).documents]
+    found = [each.path.name for each in find_documents([Path(pattern.format(root=tmp_path))]).documents]
     # A single * matches a link by name, as the shell's does.
     assert sorted(found) == ["a.png", "b.png", *(["outside.png"] if pattern.endswith("/*") else [])]
 

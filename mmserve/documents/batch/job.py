@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from mmserve.documents.batch.models import ModelIdentity
-from mmserve.documents.batch.records import DERIVATION_VERSION, StoredPage
+from mmserve.documents.batch.records import DERIVATION_VERSION, Input, StoredPage
 from mmserve.documents.batch.store import Store
 from mmserve.documents.findings import Kind
 from mmserve.documents.model import Reading
@@ -21,38 +21,64 @@ def hash_of(text: str, settings: object) -> str:
 
 
 @dataclass(kw_only=True, eq=False)
-class DocumentJob:
+class Job:
+    """Enough to tell whether its outputs are up to date, without opening the file."""
+
     path: Path
-    document: PooledDocument
+    input: Input
     numbers: list[int]  # of the pages wanted
-    name: str  # of its output files
     outputs: OutputOptions
     store: Store
     identify: Callable[[], Awaitable[ModelIdentity]]
     settings: list[object]  # the options that replies depend on
     read: str
-    may_inherit: bool = False  # whether to look for an earlier release's replies before planning a page
     key: str = ""  # of its replies in the store; empty until they are needed
+
+    @property
+    def name(self) -> str:
+        return self.input.name
+
+    @property
+    def source(self) -> str:
+        return self.input.source or self.input.place.name
+
+    @property
+    def digest(self) -> str:
+        return self.input.digest
+
+    @property
+    def content(self) -> str:
+        """What its replies are stored under."""
+        return self.digest
+
+    @property
+    def recipe(self) -> str:
+        return hash_of(self.digest, [self.settings, self.read, self.source, DERIVATION_VERSION])
+
+    async def find_key(self) -> str:
+        """Stores hold this hash, so a change to its form makes users read all their pages again."""
+        identity = await self.identify()
+        if not self.key:
+            self.key = hash_of(self.content, [identity.fingerprint, *self.settings])
+            if earlier := identity.earlier_fingerprint:
+                self.store.rename_key(old=hash_of(self.content, [earlier, *self.settings]), new=self.key)
+        return self.key
+
+
+@dataclass(kw_only=True, eq=False)
+class DocumentJob(Job):
+    document: PooledDocument
+    may_inherit: bool = False  # whether to look for an earlier release's replies before planning a page
 
     @property
     def digest(self) -> str:
         return self.document.file.digest
 
     @property
-    def recipe(self) -> str:
-        return hash_of(self.digest, [self.settings, self.read, DERIVATION_VERSION])
-
-    async def find_key(self) -> str:
-        """Stores hold this hash, so a change to its form makes users read all their pages again."""
-        identity = await self.identify()
-        if not self.key:
-            # The first release took thumbnails for pages, so what it stored for such a file has other numbers.
-            frames = self.document.file.frames
-            content = f"{self.digest} without thumbnails" if frames and frames.is_renumbered else self.digest
-            self.key = hash_of(content, [identity.fingerprint, *self.settings])
-            if earlier := identity.earlier_fingerprint:
-                self.store.rename_key(old=hash_of(content, [earlier, *self.settings]), new=self.key)
-        return self.key
+    def content(self) -> str:
+        # The first release took thumbnails for pages, so what it stored for such a file has other numbers.
+        frames = self.document.file.frames
+        return f"{self.digest} without thumbnails" if frames and frames.is_renumbered else self.digest
 
 
 class StoredTranscript(Transcript):

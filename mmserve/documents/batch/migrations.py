@@ -28,6 +28,12 @@ SCHEMA = (
     "(folded_name TEXT PRIMARY KEY, name TEXT, source BLOB UNIQUE, digest TEXT, written BLOB)",
     "CREATE INDEX IF NOT EXISTS output_names ON outputs (name)",
 )
+# A row of `outputs` is an input. Its `source` is the file's path, and its `listing` the rest of an `Input`.
+SINCE_FORMAT_3 = (
+    "ALTER TABLE outputs ADD COLUMN listing TEXT",
+    "ALTER TABLE outputs ADD COLUMN is_reported INT DEFAULT 0",
+    "CREATE TABLE passed_over (path BLOB PRIMARY KEY, root BLOB, place BLOB, reason TEXT)",
+)
 # What format 1's readings do not tell of their Markdown: figures' names, comments, links and headings' levels.
 NOT_IN_READINGS = re.compile(
     r"(?:!\[(?:\\.|[^\]])*\]\([^)]*\)|<!--.*?-->)\n*|\]\((?:https?|mailto):[^)]*\)|\\?[\[\]]|</?a\b[^>]*>|(?m:^#+)"
@@ -77,10 +83,10 @@ class OldRecord(msgspec.Struct):
     digests: dict[str, list[str]] | None = None
 
 
-def files_of(written: bytes) -> list[str]:
-    """Of a row of `outputs`, in any format."""
+def files_of(written: bytes) -> dict[str, list[str]]:
+    """Of a row of `outputs` in any format, each with the digests that are known."""
     record = decode(written, OldRecord)
-    return [*record.files, *(record.digests or {})]
+    return {file: [] for file in record.files} | (record.digests or {})
 
 
 def migrate(db: sqlite3.Connection, version: int, folder: Path, *, written_ns: int) -> None:
@@ -90,12 +96,12 @@ def migrate(db: sqlite3.Connection, version: int, folder: Path, *, written_ns: i
     db.execute("PRAGMA secure_delete = ON")  # or the dropped blocks would stay in the file
     with db:
         db.execute("BEGIN IMMEDIATE")
-        for statement in SCHEMA:
+        for statement in (*(SCHEMA if version < 2 else ()), *SINCE_FORMAT_3):
             db.execute(statement)
         if version == 1:
             FromFormat1(db, folder, written_ns).run()
         db.execute(f"PRAGMA user_version = {FORMAT_VERSION}")
-    if version:
+    if version == 1:
         db.execute("VACUUM")  # rows that the earlier release replaced may still lie in free pages
 
 
@@ -119,6 +125,7 @@ class FromFormat1:
         unclaimed = unnamed
         for name, digest, old in reversed(olds):
             record = self._record(name, old, unnamed)
+            record.input_digest = old.input_digest or digest
             if not record.pages_key or old.input_digest not in ("", digest):
                 # A run was cut short, and nothing says which replies are whose. Its last document keeps them all.
                 record.unfinished_keys, unclaimed = unclaimed, []
@@ -134,7 +141,6 @@ class FromFormat1:
 
     def _record(self, name: str, old: OldRecord, unnamed: list[str]) -> OutputRecord:
         record = OutputRecord(
-            input_digest=old.input_digest,
             pages_key=old.pages_key or old.key,
             numbers=old.numbers,
             page_markers=old.page_markers,

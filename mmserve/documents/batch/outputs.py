@@ -6,10 +6,13 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 from enum import Enum, auto
+from pathlib import PurePosixPath
 
 import msgspec
 
-from mmserve.documents.batch.job import DocumentJob
+from mmserve.documents.batch.inventory import Inventory
+from mmserve.documents.batch.job import DocumentJob, Job
+from mmserve.documents.batch.names import is_in_place_of_folder
 from mmserve.documents.batch.records import DERIVATION_VERSION, OutputRecord
 from mmserve.documents.batch.staging import StagedFiles, writing
 from mmserve.documents.batch.store import REPLACED_FOLDER, STORE_FOLDER, Store
@@ -30,12 +33,13 @@ class Outcome(Enum):
 
 
 class OutputFolder:
-    def __init__(self, store: Store, say: Callable[[str], None]) -> None:
+    def __init__(self, store: Store, inventory: Inventory, say: Callable[[str], None]) -> None:
         self._store = store
+        self._inventory = inventory
         self._folder = store.folder
         self._say = say
 
-    async def is_current(self, job: DocumentJob) -> bool:
+    async def is_current(self, job: Job) -> bool:
         before = self._store.written(job.name)
         asked = job.outputs
         return (
@@ -58,10 +62,10 @@ class OutputFolder:
         return replace(sized, **changes, schema=schema)
 
     def install(self, job: DocumentJob, staged: StagedFiles) -> Outcome:
-        """Changes `job.name` if a file of the user's is in the way."""
+        """Renames the job if a file of the user's is in the way."""
         with self._store.locked():
             # Another run may have written or renamed this document's files meanwhile.
-            name, job.name = job.name, self._store.claim_name(job.path, job.digest)
+            name, job.input = job.name, self._inventory.refresh(job.input)
             if name != job.name or self.with_kept_kinds(job) != job.outputs:
                 return Outcome.TO_BE_REDONE
             before = self._store.written(job.name)
@@ -109,15 +113,19 @@ class OutputFolder:
     def _obstacle(
         self, job: DocumentJob, before: OutputRecord, staged: StagedFiles, found: Digests
     ) -> str | None:
-        figures = job.name + FIGURES_SUFFIX
-        has_figures = any(name.startswith(f"{figures}/") for name in staged.digests)
-        if has_figures and self._exists(figures) and not (self._folder / figures).is_dir():
-            return figures
+        for folder in {folder for name in staged.digests for folder in PurePosixPath(name).parents}:
+            if is_in_place_of_folder(self._folder / folder):
+                return str(folder)
+        is_same_reading = (before.pages_key, before.numbers) == (job.key, job.numbers)
+        may_stay = is_same_reading and not (before.incomplete or before.may_hold_hidden_text)
         for name, digest in staged.digests.items():
             # An edited file is not in the way if this run has nothing new for it.
             is_needed = found[name] not in (None, digest) and not before.wrote(name, digest)
             if is_needed and not before.wrote(name, found[name]):
-                return name
+                # The first releases kept no digests, and a copy loses the times that vouched for their files.
+                if not (may_stay and before.digests.get(name) == []):
+                    return name
+                self._say(f"{self._folder / name} may have been edited, so it stays; to renew it, delete it")
         return None
 
     def _move_aside(self, job: DocumentJob, before: OutputRecord, found: Digests) -> None:
@@ -126,12 +134,9 @@ class OutputFolder:
             for name in (job.name + SUFFIXES[kind] for kind in before.kinds(job.name)):
                 if before.wrote(name, found[name]):
                     (self._folder / name).unlink()
-        self._store.release_name(job.name)
-        job.name = self._store.claim_name(job.path, job.digest)
         keys = list(filter(None, [job.key]))
-        self._store.set_written(
-            job.name, OutputRecord(unfinished_keys=keys, is_inherited=before.is_inherited)
-        )
+        record = OutputRecord(unfinished_keys=keys, is_inherited=before.is_inherited)
+        job.input = self._inventory.rename(job.input, record)
 
     def _tell_of_dropped_pages(self, job: DocumentJob, before: OutputRecord) -> None:
         markdown = job.name + SUFFIXES["markdown"]
@@ -148,17 +153,23 @@ class OutputFolder:
         self, job: DocumentJob, before: OutputRecord, staged: StagedFiles, found: Digests
     ) -> None:
         new = {name: [digest] for name, digest in staged.digests.items()}
+        for name in new:
+            if before.digests.get(name) == [] and found[name] not in (None, staged.digests[name]):
+                new[name] = []  # it stays, and its bytes are still unknown
         # If the run is killed among the files, the next one must know both versions of each as its own.
         both = {name: before.digests.get(name, []) + new.get(name, []) for name in before.digests | new}
-        self._store.set_written(job.name, msgspec.structs.replace(before, recipe="", digests=both))
+        with self._store.transaction():
+            if new != before.digests or job.digest != job.input.digest:
+                self._inventory.note_outputs(job.input, job.digest, is_first=not before.digests)
+            passing = msgspec.structs.replace(before, recipe="", digests=both, is_being_replaced=True)
+            self._store.set_written(job.name, passing)
         for name in both:
             is_outdated = before.wrote(name, found[name]) and found[name] != staged.digests.get(name)
             with writing(self._folder / name):
                 if is_outdated and name in before.unproven and not before.may_hold_hidden_text:
                     self._keep_copy(name)
                 if name in new and (is_outdated or found[name] is None):
-                    (self._folder / name).parent.mkdir(exist_ok=True)
-                    (staged.folder / name).replace(self._folder / name)
+                    staged.move(name, self._folder / name)
                 elif is_outdated:
                     (self._folder / name).unlink()
         with suppress(OSError):
@@ -168,7 +179,9 @@ class OutputFolder:
             version=DERIVATION_VERSION,
             input_digest=job.digest,
             pages_key=job.key,
+            num_pages=job.document.num_pages,
             numbers=job.numbers,
+            status=staged.status,
             incomplete=staged.incomplete,
             page_markers=job.outputs.page_markers,
             chunk_size=job.outputs.chunk_size,

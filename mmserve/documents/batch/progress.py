@@ -12,6 +12,7 @@ from rich.live import Live
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedColumn
 from rich.text import Text
 
+from mmserve.documents.batch.manifest import Change
 from mmserve.documents.parsed import ParsedPage
 from mmserve.documents.read.activity import PageActivity
 
@@ -54,6 +55,7 @@ class ProgressReporter:
         self.num_read = 0
         self.num_reused = 0
         self.num_written = 0
+        self.num_up_to_date = 0
         self.num_skipped = 0
         self.problems: list[str] = []
 
@@ -115,6 +117,15 @@ class ProgressReporter:
         if flagged:
             self.problems.append(f"{path}: incomplete: page {', '.join(map(str, flagged))}")
 
+    def up_to_date(self, path: Path, target: Path, num_pages: int) -> None:
+        self.num_up_to_date += 1
+        self.num_reused += num_pages
+        self.say(f"{path} -> {target}")
+
+    def listed(self, manifest: Path, changes: Counter[Change]) -> None:
+        counts = ", ".join(f"{changes[change]} {change}" for change in Change if changes[change])
+        self.say(f"{manifest}: {counts or 'nothing is new, changed or gone'}")
+
     def withheld(self, path: Path, target: Path, flagged: list[int]) -> None:
         self.problems.append(
             f"{path}: incomplete: page {', '.join(map(str, flagged))}. The earlier output is better, and stays; "
@@ -127,8 +138,9 @@ class ProgressReporter:
         if total := self._characters.total():
             pace += f" ({self._characters['model'] / total:.1%} of their text by the model)"
         skipped = f"; {self.num_skipped} other file(s) skipped" if self.num_skipped else ""
+        kept = f", {self.num_up_to_date} up to date" if self.num_up_to_date else ""
         self.say(
-            f"{self.num_written} document(s) written; {self.num_read} page(s) read{pace}, "
+            f"{self.num_written} document(s) written{kept}; {self.num_read} page(s) read{pace}, "
             f"{self.num_reused} kept from earlier runs; {len(self.problems)} document(s) with problems{skipped}"
         )
         for problem in self.problems:

@@ -1,18 +1,22 @@
 """`mmserve parse`: documents in, one Markdown file for each out."""
 
+import asyncio
 import sqlite3
-from contextlib import aclosing
+from contextlib import aclosing, suppress
 from pathlib import Path
 
 from mmserve.config import EngineConfig
 from mmserve.documents.assembler import make_writers
-from mmserve.documents.batch.job import DocumentJob, StoredTranscript
+from mmserve.documents.batch.inventory import Inventory
+from mmserve.documents.batch.job import DocumentJob, Job, StoredTranscript
+from mmserve.documents.batch.manifest import MANIFEST
 from mmserve.documents.batch.models import ModelSource
 from mmserve.documents.batch.outputs import Outcome, OutputFolder
 from mmserve.documents.batch.progress import PagesInFlight, ProgressReporter
 from mmserve.documents.batch.prune import prune
+from mmserve.documents.batch.records import Input
 from mmserve.documents.batch.settings import RunConfig
-from mmserve.documents.batch.sources import find_documents
+from mmserve.documents.batch.sources import Notice, find_documents
 from mmserve.documents.batch.staging import StagedFiles
 from mmserve.documents.batch.store import open_store
 from mmserve.documents.failures import describe_bug
@@ -23,10 +27,18 @@ from mmserve.documents.read.client import task_group
 from mmserve.documents.read.layout.model import LayoutModel
 from mmserve.documents.read.markups import choose_markup
 from mmserve.documents.reader import PageReader
+from mmserve.documents.source.document import file_digest
 from mmserve.documents.source.pool import PagePool
 from mmserve.documents.source.pooled import open_file
-from mmserve.documents.source.ranges import select_pages
+from mmserve.documents.source.ranges import format_pages, select_pages
 from mmserve.errors import DocumentError, Fault
+
+
+def digest_of(path: Path) -> str:
+    """Of every input on every run, since times and sizes can mislead. Opening the file will explain an error."""
+    with suppress(OSError):
+        return file_digest(path)
+    return ""
 
 
 class ParseRun:
@@ -41,7 +53,7 @@ class ParseRun:
     ) -> None:
         """Checks the arguments first, so that a typo is reported at once."""
         self._ranges = options.ranges()
-        self._sources = find_documents(inputs)
+        self._sources = find_documents(inputs, folder)
         make_writers(outputs, "")  # raises if an extra is missing
         self._folder = folder
         self._options = options
@@ -58,20 +70,26 @@ class ParseRun:
         is_finished = False
         self._source = source
         markup = choose_markup(self._options.markup, self._options.prompt, source.hints)
-        for path, reason in self._sources.skipped.items():
-            self._progress.skipped(path, reason)
+        for found, (reason, notice) in self._sources.skipped.items():
+            if notice is Notice.EXIT_CODE:
+                self._progress.not_parsed(found.path, reason)
+            elif notice is Notice.MESSAGE:
+                self._progress.skipped(found.path, reason)
         with (
             open_store(self._folder) as self._store,
             PagePool(max_seconds=config.draw_seconds, max_memory_mb=config.draw_memory_mb) as self._pool,
             LayoutModel(self._engine_config) as layout,
         ):
             self._reader = PageReader(source.model, markup, self._options, layout=layout)
-            self._outputs = OutputFolder(self._store, self._progress.say)
+            self._inventory = Inventory(self._store)
+            self._outputs = OutputFolder(self._store, self._inventory, self._progress.say)
             try:
                 jobs = await self._list_jobs()
                 while jobs:
                     jobs = await self._parse(jobs)
+                changes = self._inventory.publish(is_finished=True)
                 is_finished = True
+                self._progress.listed(self._folder / MANIFEST, changes)
                 for name in self._store.names_with_hidden_text():
                     self._progress.may_hold_hidden_text(self._folder / (name + SUFFIXES["markdown"]))
                 if config.prune:
@@ -79,72 +97,101 @@ class ParseRun:
             finally:
                 for staged in self._staged.values():
                     staged.close()
+                if not is_finished:
+                    with suppress(
+                        DocumentError, OSError, sqlite3.Error
+                    ):  # the first error is the one to tell
+                        self._inventory.publish()
                 self._progress.close(is_finished=is_finished)
         return not self._progress.problems
 
     async def _list_jobs(self) -> list[DocumentJob]:
         """Those whose files are not up to date."""
+        digests = {found: await asyncio.to_thread(digest_of, found.path) for found in self._sources.documents}
+        inputs = self._inventory.take_in(self._sources, digests)
+        stale = []
+        for found, known in inputs.items():
+            if not (digests[found] and await self._is_kept(self._unopened(found.path, known))):
+                stale.append((found.path, known))
+        if stale:
+            self._inventory.publish()
         jobs = []
-        names = set()
-        for path in self._sources.documents:
-            try:
-                job = await self._open(path, self._ranges)
-            except DocumentError as error:
-                remedy = " with --password" if error.fault is Fault.ENCRYPTED else ""
-                self._progress.not_parsed(path, f"{error}{remedy}")
-                continue
-            names.add(job.name)
-            if await self._outputs.is_current(job):
-                self._progress.num_reused += len(job.numbers)
-                self._progress.written(path, self._markdown_of(job), [])
-            else:
-                jobs.append(job)
-        others = [name for name in self._store.names_with_hidden_text() if name not in names]
-        return jobs + [other for name in others if (other := await self._cleaning_job(name))]
+        for start in range(0, len(stale), self._config.concurrency):
+            async with task_group() as tasks:
+                some = stale[start : start + self._config.concurrency]
+                opening = [tasks.create_task(self._job_to_do(*each)) for each in some]
+            jobs += [job for task in opening if (job := task.result())]
+        names = set(self._store.names_with_hidden_text()).difference(each.name for each in inputs.values())
+        others = [each for each in self._store.inputs() if each.name in names] if names else []
+        return jobs + [other for each in others if (other := await self._cleaning_job(each))]
 
-    async def _open(self, path: Path, ranges: list[range] | None) -> DocumentJob:
+    async def _is_kept(self, job: Job) -> bool:
+        if is_current := bool(job.numbers) and await self._outputs.is_current(job):
+            self._progress.up_to_date(job.path, self._markdown_of(job), len(job.numbers))
+        return is_current
+
+    async def _job_to_do(self, path: Path, known: Input) -> DocumentJob | None:
+        try:
+            job = await self._open(path, known, self._ranges)
+        except DocumentError as error:
+            remedy = " with --password" if error.fault is Fault.ENCRYPTED else ""
+            self._not_parsed(path, known, f"{error}{remedy}")
+            return None
+        return None if await self._is_kept(job) else job
+
+    def _not_parsed(self, path: Path, known: Input, reason: str) -> None:
+        self._inventory.note_problem(known, reason)
+        self._progress.not_parsed(path, reason)
+
+    def _unopened(self, path: Path, known: Input) -> Job:
+        """With no pages, unless an earlier run has counted them."""
         options = self._options
         markup = self._reader.markup
-        document = await open_file(
-            self._pool,
-            path,
-            markup.resolution,
-            password=options.password,
-            max_pixels=self._engine_config.max_pixels,
-        )
-        numbers = select_pages(document.num_pages, ranges)
         settings: list[object] = [markup.name, options.prompt, options.request_options]
         if markup.needs_layout and options.prompt is None:
             settings.append(self._engine_config.layout_model)
         if not options.checks:
             settings.append("unchecked")
-        name = self._store.claim_name(path, document.file.digest)
-        # To look for replies the model must be fetched, so that is left undone where the file may suffice.
-        may_inherit = self._store.written(name).is_inherited or not (
-            options.reads_file and document.file.is_pdf
-        )
-        return DocumentJob(
+        numbers = []
+        with suppress(DocumentError):
+            numbers = select_pages(self._store.written(known.name).num_pages, self._ranges)
+        return Job(
             path=path,
-            document=document,
+            input=known,
             numbers=numbers,
-            name=name,
             outputs=self._output_options,
             store=self._store,
             identify=self._source.identify,
             settings=settings,
             read=options.read,
-            may_inherit=may_inherit,
         )
 
-    async def _cleaning_job(self, name: str) -> DocumentJob | None:
+    async def _open(self, path: Path, known: Input, ranges: list[range] | None) -> DocumentJob:
+        options = self._options
+        document = await open_file(
+            self._pool,
+            path,
+            self._reader.markup.resolution,
+            password=options.password,
+            max_pixels=self._engine_config.max_pixels,
+        )
+        job = self._unopened(path, known)
+        job.numbers = select_pages(document.num_pages, ranges)
+        # To look for replies the model must be fetched, so that is left undone where the file may suffice.
+        may_inherit = self._store.written(known.name).is_inherited or not (
+            options.reads_file and document.file.is_pdf
+        )
+        return DocumentJob(**vars(job), document=document, may_inherit=may_inherit)
+
+    async def _cleaning_job(self, known: Input) -> DocumentJob | None:
         """Makes an earlier release's output again, if its input is there and its replies are this model's."""
-        record = self._store.written(name)
+        record = self._store.written(known.name)
         try:
-            job = await self._open(self._store.source_of(name), [range(n, n + 1) for n in record.numbers])
+            job = await self._open(known.file, known, [range(n, n + 1) for n in record.numbers])
         except DocumentError:
             return None
         job.outputs = OutputOptions(page_markers=record.page_markers)
-        return job if await job.find_key() == self._store.written(name).pages_key else None
+        return job if await job.find_key() == self._store.written(known.name).pages_key else None
 
     async def _parse(self, jobs: list[DocumentJob]) -> list[DocumentJob]:
         """Pages of all documents are in flight together. Returns the jobs that must be done again."""
@@ -197,14 +244,16 @@ class ParseRun:
             raise  # the next document would fare no better
         except Exception as error:
             self._given_up.add(job)
-            self._progress.not_parsed(job.path, describe_bug(error))
+            self._not_parsed(job.path, job.input, describe_bug(error))
         self._staged.pop(job).close()
         job.document.close()
         if outcome is Outcome.WRITTEN:
             self._progress.written(job.path, self._markdown_of(job), list(staged.incomplete))
         elif outcome is Outcome.WITHHELD:
+            pages = format_pages(list(staged.incomplete))
+            self._inventory.note_problem(job.input, f"page {pages} had problems, so the earlier outputs stay")
             self._progress.withheld(job.path, self._markdown_of(job), list(staged.incomplete))
         return outcome
 
-    def _markdown_of(self, job: DocumentJob) -> Path:
+    def _markdown_of(self, job: Job) -> Path:
         return self._folder / (job.name + SUFFIXES["markdown"])

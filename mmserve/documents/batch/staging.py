@@ -1,7 +1,10 @@
 """A document's files, written a page at a time in a folder apart from the user's."""
 
 import asyncio
+import errno
 import os
+import posixpath
+import shutil
 import tempfile
 from collections.abc import Iterator
 from contextlib import aclosing, contextmanager
@@ -9,6 +12,7 @@ from pathlib import Path
 
 from mmserve.documents.assembler import Assembler, make_writers
 from mmserve.documents.batch.job import DocumentJob
+from mmserve.documents.batch.records import worst
 from mmserve.documents.batch.store import PARTIAL_SUFFIX, STORE_FOLDER
 from mmserve.documents.findings import Status
 from mmserve.documents.options import FIGURES_SUFFIX, SUFFIXES
@@ -35,7 +39,8 @@ class StagedFiles:
     def __init__(self, job: DocumentJob) -> None:
         self.digests: dict[str, str] = {}  # by the name that each is to have; filled after the last page
         self._job = job
-        self._assembler = Assembler(job.document, job.numbers, make_writers(job.outputs, job.path.name))
+        self._statuses: set[Status] = set()
+        self._assembler = Assembler(job.document, job.numbers, make_writers(job.outputs, job.source))
         self._temporary = tempfile.TemporaryDirectory(
             PARTIAL_SUFFIX, dir=job.store.folder / STORE_FOLDER, ignore_cleanup_errors=True
         )
@@ -49,9 +54,14 @@ class StagedFiles:
     def incomplete(self) -> dict[int, Status]:
         return {number: reading.status for number, reading in self._assembler.incomplete.items()}
 
+    @property
+    def status(self) -> Status:
+        return worst([*self._statuses, *self.incomplete.values()])
+
     async def add(self, page: ParsedPage) -> None:
         """Takes pages in any order."""
         name = self._job.name
+        self._statuses.add(page.status)
         if any(block.type == "figure" for block in page.blocks):
             await asyncio.to_thread(self._add_figures, page, name + FIGURES_SUFFIX)
         async with aclosing(self._assembler.add(page.number, page.reading, page.image)) as pieces:
@@ -60,17 +70,32 @@ class StagedFiles:
         if self.is_finished:
             await asyncio.to_thread(self._seal)
 
+    def move(self, name: str, target: Path) -> None:
+        target.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            (self.folder / name).replace(target)
+        except OSError as error:
+            if error.errno != errno.EXDEV:
+                raise
+            # A folder under the output folder is another file system, or a link to one.
+            beside = target.with_name(f".{self.folder.name}")
+            try:
+                shutil.copyfile(self.folder / name, beside).replace(target)
+            finally:
+                beside.unlink(missing_ok=True)
+
     def close(self) -> None:
         self._temporary.cleanup()
 
     def _add_figures(self, page: ParsedPage, folder: str) -> None:
-        for name, png in extract_figures(page.number, page.image, page.reading, folder).items():
-            self._append(name, png)
+        above, beside = posixpath.split(folder)  # a link starts from the file that holds it
+        for name, png in extract_figures(page.number, page.image, page.reading, beside).items():
+            self._append(posixpath.join(above, name), png)
 
     def _append(self, name: str, data: bytes) -> None:
         path = self.folder / name
         with writing(self._job.store.folder / name):
-            path.parent.mkdir(exist_ok=True)
+            path.parent.mkdir(parents=True, exist_ok=True)
             with path.open("ab") as file:
                 file.write(data)
 

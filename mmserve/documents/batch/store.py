@@ -1,29 +1,42 @@
 """What an output folder remembers between runs: the model's replies, and which input owns which name."""
 
 import fcntl
+import json
 import os
 import sqlite3
 import unicodedata
 from collections.abc import Collection, Iterator
 from contextlib import closing, contextmanager, suppress
-from itertools import count
 from pathlib import Path
 
 import msgspec
 
+from mmserve.documents.batch.manifest import LEFT_BEHIND, Change, listed_outputs
 from mmserve.documents.batch.migrations import files_of, migrate
-from mmserve.documents.batch.records import FORMAT_VERSION, OutputRecord, StoredPage, decode
-from mmserve.documents.options import FIGURES_SUFFIX, SUFFIXES
+from mmserve.documents.batch.records import (
+    FORMAT_VERSION,
+    Input,
+    OutputRecord,
+    PassedOver,
+    StoredPage,
+    decode,
+)
 from mmserve.errors import DocumentError
 
 STORE_FOLDER = ".mmserve"
 REPLACED_FOLDER = "replaced"  # in the store's folder, as are the partial files
 PARTIAL_SUFFIX = ".partial"
-MAX_NAME_BYTES = 200
+BUSY_SECONDS = 60
+SELECT_INPUTS = "SELECT name, source, digest, listing, is_reported FROM outputs"
 
 
 def store_path(folder: Path) -> Path:
     return folder / STORE_FOLDER / "pages.sqlite"
+
+
+def folded(name: str) -> str:
+    """As some file systems compare names."""
+    return unicodedata.normalize("NFC", name).casefold()
 
 
 class Store:
@@ -31,6 +44,7 @@ class Store:
 
     def __init__(self, folder: Path, connection: sqlite3.Connection) -> None:
         self.folder = folder
+        self.home = folder.resolve()
         self.path = store_path(folder)
         self._db = connection
         with self.locked():
@@ -50,6 +64,16 @@ class Store:
         finally:
             os.close(descriptor)
 
+    @contextmanager
+    def transaction(self) -> Iterator[None]:
+        """Changes to inputs and to the files passed over need one. An inner one is a part of the outer."""
+        if self._db.in_transaction:
+            yield
+            return
+        with self._db:
+            self._db.execute("BEGIN IMMEDIATE")
+            yield
+
     def get(self, key: str, number: int) -> StoredPage:
         query = "SELECT page FROM replies WHERE key = ? AND number = ?"
         row = self._db.execute(query, [key, number]).fetchone()
@@ -57,11 +81,10 @@ class Store:
 
     def put(self, key: str, number: int, page: StoredPage, *, owner: str) -> None:
         """`owner` is the name of the outputs that will be made from it."""
-        with self._db:
-            self._db.execute("BEGIN IMMEDIATE")
+        with self.transaction():
             if key not in (record := self.written(owner)).unfinished_keys:
                 record.unfinished_keys.append(key)
-                self._set_written(owner, record)
+                self.set_written(owner, record)
             self._db.execute(
                 "REPLACE INTO replies VALUES (?, ?, ?)", [key, number, msgspec.json.encode(page)]
             )
@@ -86,42 +109,73 @@ class Store:
         self._db.execute("VACUUM")
         return max(deleted.rowcount, 0)
 
-    def claim_name(self, path: Path, digest: str) -> str:
-        """The stem, or `stem-2` and so on if another input or a file that is not ours has it."""
-        # Relative, so that a tree which holds both inputs and outputs can be moved.
-        source = os.fsencode(os.path.relpath(path.resolve(), self.folder.resolve()))
-        stem = path.stem.encode(errors="replace")[:MAX_NAME_BYTES].decode(errors="ignore")
-        with self._db:
-            self._db.execute("BEGIN IMMEDIATE")  # another run may be claiming names too
-            update = "UPDATE outputs SET digest = ? WHERE source = ?"
-            self._db.execute(update, [digest, source])
-            if row := self._db.execute("SELECT name FROM outputs WHERE source = ?", [source]).fetchone():
-                return str(row[0])
-            for number in count(1):
-                name = stem if number == 1 else f"{stem}-{number}"
-                folded = unicodedata.normalize("NFC", name).casefold()  # as some file systems compare
-                query = "SELECT name, source, digest FROM outputs WHERE folded_name = ?"
-                if owner := self._db.execute(query, [folded]).fetchone():
-                    owner_name, owner_source, owner_digest = owner
-                    has_moved = (
-                        owner_digest == digest and not (self.folder / os.fsdecode(owner_source)).exists()
-                    )
-                    if has_moved:
-                        self._db.execute(
-                            "UPDATE outputs SET source = ? WHERE folded_name = ?", [source, folded]
-                        )
-                        return str(owner_name)
-                elif not any(
-                    os.path.lexists(self.folder / (name + end))
-                    for end in (*SUFFIXES.values(), FIGURES_SUFFIX)
-                ):
-                    break
-            self._db.execute("INSERT INTO outputs VALUES (?, ?, ?, ?, '{}')", [folded, name, source, digest])
-            return name
+    def relative(self, path: Path) -> str:
+        """So that a tree which holds both inputs and outputs can be moved."""
+        return os.path.relpath(path, self.home)
+
+    def is_empty(self) -> bool:
+        return not self._db.execute("SELECT 1 FROM outputs").fetchone()
+
+    def inputs(self) -> list[Input]:
+        return [self._input(*row) for row in self._db.execute(SELECT_INPUTS)]
+
+    def input_of(self, file: Path) -> Input | None:
+        row = self._db.execute(f"{SELECT_INPUTS} WHERE source = ?", [self._packed(file)]).fetchone()
+        return self._input(*row) if row else None
+
+    def has_name(self, name: str) -> bool:
+        return bool(
+            self._db.execute("SELECT 1 FROM outputs WHERE folded_name = ?", [folded(name)]).fetchone()
+        )
+
+    def add(self, new: Input) -> None:
+        self._db.execute(
+            "INSERT INTO outputs (folded_name, name, written) VALUES (?, ?, '{}')",
+            [folded(new.name), new.name],
+        )
+        self.update(new)
+
+    def update(self, known: Input) -> None:
+        listing = {
+            name: getattr(known, name) for name in ("is_searched", "source", "was", "change", "problem")
+        }
+        paths = [self.relative(known.root), str(known.place), known.home and str(known.home)]
+        self._db.execute(
+            "UPDATE outputs SET source = ?, digest = ?, listing = ?, is_reported = ? WHERE name = ?",
+            # Not by msgspec, since a path need not be UTF-8.
+            [
+                self._packed(known.file),
+                known.digest,
+                json.dumps([paths, listing]),
+                known.is_reported,
+                known.name,
+            ],
+        )
+
+    def mark_reported(self) -> None:
+        with self.transaction():
+            self._db.execute("UPDATE outputs SET is_reported = 1 WHERE NOT is_reported")
+
+    def passed_over(self) -> list[PassedOver]:
+        rows = self._db.execute("SELECT root, place, reason FROM passed_over")
+        return [
+            PassedOver(self._absolute(root), Path(os.fsdecode(place)), reason) for root, place, reason in rows
+        ]
+
+    def pass_over(self, files: list[PassedOver]) -> None:
+        rows = [
+            (self._packed(each.root / each.place), self._packed(each.root), bytes(each.place), each.reason)
+            for each in files
+        ]
+        self._db.executemany("REPLACE INTO passed_over VALUES (?, ?, ?, ?)", rows)
+
+    def forget(self, files: list[PassedOver]) -> None:
+        paths = [[self._packed(each.root / each.place)] for each in files]
+        self._db.executemany("DELETE FROM passed_over WHERE path = ?", paths)
 
     def release_name(self, name: str) -> None:
-        """Forgets the files of that name, which are the user's from now on."""
-        with self._db:
+        """Forgets the input of that name, and its files."""
+        with self.transaction():
             self._db.execute("DELETE FROM outputs WHERE name = ?", [name])
 
     def written(self, name: str) -> OutputRecord:
@@ -133,12 +187,10 @@ class Store:
         return [(name, decode(data, OutputRecord)) for name, data in rows]
 
     def set_written(self, name: str, written: OutputRecord) -> None:
-        with self._db:
-            self._set_written(name, written)
-
-    def source_of(self, name: str) -> Path:
-        [source] = self._db.execute("SELECT source FROM outputs WHERE name = ?", [name]).fetchone()
-        return Path(os.path.normpath(self.folder.resolve() / os.fsdecode(source)))
+        with self.transaction():
+            self._db.execute(
+                "UPDATE outputs SET written = ? WHERE name = ?", [msgspec.json.encode(written), name]
+            )
 
     def names_with_hidden_text(self) -> list[str]:
         """Of the outputs of earlier releases that still exist, and that took text from a PDF's layer unseen."""
@@ -148,22 +200,45 @@ class Store:
             if record.may_hold_hidden_text and any((self.folder / file).exists() for file in record.digests)
         ]
 
-    def _set_written(self, name: str, written: OutputRecord) -> None:
-        self._db.execute(
-            "UPDATE outputs SET written = ? WHERE name = ?", [msgspec.json.encode(written), name]
-        )
+    def _packed(self, path: Path) -> bytes:
+        return os.fsencode(self.relative(path))
+
+    def _absolute(self, path: str | bytes) -> Path:
+        return Path(os.path.normpath(os.path.join(self.home, os.fsdecode(path))))
+
+    def _input(self, name: str, path: bytes, digest: str, listing: str | None, is_reported: int) -> Input:
+        try:
+            file = self._absolute(path)
+            [root, place, home], rest = (
+                json.loads(listing) if listing else ([file.parent, file.name, None], {})
+            )
+            return Input(
+                name=name,
+                file=file,
+                digest=digest,
+                root=self._absolute(root),
+                place=Path(place),
+                home=home and Path(home),
+                is_reported=bool(is_reported),
+                change=Change(rest.pop("change", Change.NEW)),
+                **rest,
+            )
+        except (ValueError, TypeError) as error:
+            raise sqlite3.DatabaseError(f"a row cannot be read: {error}") from None
 
 
-def recorded_files(folder: Path) -> set[str]:
-    """Those that any release has written in an output folder. It leaves the store as it is."""
-    if not (path := store_path(folder)).is_file():
-        return set()
-    with (
-        suppress(sqlite3.Error),
-        closing(sqlite3.connect(f"{path.absolute().as_uri()}?mode=ro", uri=True)) as db,
-    ):
-        return {file for [data] in db.execute("SELECT written FROM outputs") for file in files_of(data)}
-    return set()
+def recorded_files(folder: Path) -> dict[str, list[str]]:
+    """Those that any release has written in an output folder, each with the digests that are known."""
+    files: dict[str, list[str]] = {}
+    if os.path.isfile(path := store_path(folder)):
+        # Opened for writing, so that SQLite can undo what a killed run began.
+        uri = f"{path.absolute().as_uri()}?mode=rw"
+        with suppress(sqlite3.Error), closing(sqlite3.connect(uri, uri=True, timeout=BUSY_SECONDS)) as db:
+            for [data] in db.execute("SELECT written FROM outputs"):
+                files |= files_of(data)
+            for [place] in db.execute("SELECT place FROM passed_over WHERE reason = ?", [LEFT_BEHIND]):
+                files[os.fsdecode(place)] = []
+    return files or {file: [] for file in listed_outputs(folder)}
 
 
 def is_damage(error: sqlite3.Error) -> bool:
@@ -179,7 +254,7 @@ def open_store(folder: Path) -> Iterator[Store]:
     path = store_path(folder)
     path.parent.mkdir(parents=True, exist_ok=True)
     try:
-        with closing(sqlite3.connect(path, timeout=60)) as connection:
+        with closing(sqlite3.connect(path, timeout=BUSY_SECONDS)) as connection:
             with suppress(PermissionError):  # some file systems have no modes
                 path.parent.chmod(0o700)
                 path.chmod(0o600)

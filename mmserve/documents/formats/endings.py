@@ -42,6 +42,12 @@ ENDINGS = {
     Format.CALC: ".xls .xlt .xlsb .ods .ots",
 }
 FORMATS = {ending: kind for kind, endings in ENDINGS.items() for ending in endings.split()}
+# Documents that are not read. One in a folder shows in the exit code.
+UNREAD = (
+    ".epub .mobi .azw3 .fb2 .chm .djvu .xps .oxps .ofd .ps .pages .numbers .wpd .wps .et .dps .hwp .hwpx"
+    " .one .vsd .vsdx .odg .mbox .pst .jp2 .jxl"
+)
+UNREAD_ENDINGS = frozenset(UNREAD.split())
 # Office keeps a file of this name beside each document that is open. It holds only the user's name.
 OWNER_FILE_PREFIX = "~$"
 

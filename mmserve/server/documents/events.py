@@ -159,4 +159,4 @@ def as_json_value(kind: str, text: str) -> object:
     """An output that is JSON already goes into the reply as it is, not as a string."""
     if kind == "chunks":
         return [msgspec.Raw(line) for line in text.split("\n") if line]
-    return msgspec.Raw(text) if kind in ("json", "docling") else text
+    return msgspec.Raw(text) if kind in ("json", "docling", "fields") else text

@@ -1,5 +1,6 @@
 """The multipart form of `/v1/parse`, of a job and of a file."""
 
+import json
 import re
 from dataclasses import dataclass
 from typing import Any, BinaryIO, NamedTuple, TypeVar, get_type_hints
@@ -9,6 +10,7 @@ from starlette.datastructures import UploadFile
 from starlette.formparsers import MultiPartException, MultiPartParser
 from starlette.requests import Request
 
+from mmserve.documents.fields.schema import MAX_SCHEMA_BYTES, decode
 from mmserve.documents.options import OutputOptions, ParseOptions
 from mmserve.errors import InvalidRequest
 from mmserve.request import parse_as
@@ -17,7 +19,6 @@ from mmserve.server.limits import decode_object, read_chunks
 from mmserve.server.settings import ServerConfig
 
 MAX_FIELDS = 32
-MAX_FIELD_BYTES = 64 * 1024
 MAX_NAME_CHARACTERS = 255
 HOW_TO_SEND = "send one document as multipart/form-data in the field file, as curl -F file=@report.pdf does"
 ESCAPED_IN_NAMES = re.compile("%22|%0D|%0A")  # by browsers and curl
@@ -50,6 +51,10 @@ class SentForm(NamedTuple):
     fields: dict[str, str]
     tenant: str
 
+    @property
+    def wants_stream(self) -> bool:
+        return parse_as(bool, self.fields.get("stream", False), "stream")
+
 
 class ParseForm(NamedTuple):
     name: str
@@ -69,17 +74,23 @@ async def read_form(request: Request, config: ServerConfig) -> SentForm:
     parser = InMemoryParser(
         request.headers,
         read_chunks(request, config),
-        max_files=1,
+        max_files=2,  # the document and a schema
         max_fields=MAX_FIELDS,
-        max_part_size=MAX_FIELD_BYTES,
+        max_part_size=MAX_SCHEMA_BYTES,
     )
     try:
-        fields = {**request.query_params, **await parser.parse()}
+        form = await parser.parse()
     except (MultiPartException, ValueError) as error:  # older Starlettes let the parser's own errors through
         reason = getattr(error, "message", "it is malformed").rstrip(".")
         raise InvalidRequest(f"the form cannot be read ({reason}); {HOW_TO_SEND}", "file") from None
+    fields = {**request.query_params, **form}
+    if isinstance(schema := fields.get("schema"), UploadFile):
+        data = await schema.read(MAX_SCHEMA_BYTES + 1)
+        fields["schema"] = json.dumps(decode(data), ensure_ascii=False) if data else ""
     if not isinstance(file := fields.pop("file", None), UploadFile):
         raise InvalidRequest(f"the form holds no file in the field file; {HOW_TO_SEND}", "file")
+    if len(form.getlist("file")) > 1 or any(isinstance(value, UploadFile) for value in fields.values()):
+        raise InvalidRequest(f"the form holds a second file; {HOW_TO_SEND}", "file")
     given = {name.replace("-", "_"): str(value) for name, value in fields.items() if value}
     return SentForm(file.file, file_name(file.filename or ""), given, tenant_of(request.scope))
 
@@ -90,6 +101,7 @@ def file_name(sent: str) -> str:
 
 
 def parse_form(sent: SentForm, config: ServerConfig) -> ParseForm:
+    """A large schema takes a while."""
     values = typed_values(sent.fields)
     values["extra_body"] = read_extra_body(values.get("extra_body", "{}"), config)
     reply = record_of(ReplyOptions, values)

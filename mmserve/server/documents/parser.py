@@ -40,7 +40,7 @@ class LocalParser:
         return self._frontend.is_ready
 
     async def events(self, sent: SentForm, folder: Path | None = None) -> AsyncGenerator[Json, None]:
-        form = parse_form(sent, self._config)
+        form = await asyncio.to_thread(parse_form, sent, self._config)
         reader = await self._uploads.reader(form.options)
         writers = await asyncio.to_thread(form_writers, form)
         async with self._uploads.open(sent.file, reader) as upload:

@@ -13,11 +13,12 @@ from mmserve.errors import DocumentError, EngineError, InvalidRequest
 from mmserve.frontend.frontend import Frontend
 from mmserve.frontend.messages import URL_SCHEME
 from mmserve.server.connection import EventStream, while_connected
-from mmserve.server.documents import mistral
 from mmserve.server.documents.events import whole_reply
-from mmserve.server.documents.form import SentForm, parse_form, read_form, upload_options
+from mmserve.server.documents.form import SentForm, read_form, upload_options
 from mmserve.server.documents.kept.files import KeptFile
 from mmserve.server.documents.kept.routes import Keeper
+from mmserve.server.documents.ocr.pages import ocr_reply
+from mmserve.server.documents.ocr.request import annotation_writers, document_url, parse_ocr_options
 from mmserve.server.documents.page import web_file
 from mmserve.server.documents.parser import LocalParser
 from mmserve.server.documents.uploads import ReplyBudget, Uploads
@@ -63,7 +64,7 @@ class DocumentApi:
     async def parse(self, request: Request) -> Response:
         sent = await read_form(request, self._config)
         events = self._parse(sent)
-        if not parse_form(sent, self._config).reply.stream:
+        if not sent.wants_stream:
             reply = await while_connected(request, whole_reply(events, ReplyBudget(self._config)))
             return large_response(reply)
         # A bad file fails here, while it can still get a status of its own.
@@ -91,7 +92,8 @@ class DocumentApi:
             yield event({"error": describe_error(error, can_serve=self._frontend.is_ready)})
 
     async def _ocr(self, request: Request, fields: Json) -> Json:
-        options = mistral.parse_ocr_options(fields)
+        options = parse_ocr_options(fields)
+        writers = await asyncio.to_thread(annotation_writers, options)
         values = {"pages": options.pages_from_one, "read": options.read or self._config.parse_read}
         reader = await self._uploads.reader(upload_options(values, tenant_of(request.scope), self._config))
         # Popped and wrapped, so that only one copy of the file is held while it is parsed.
@@ -99,13 +101,9 @@ class DocumentApi:
         num_bytes = len(file.getvalue())
         with self._uploads.place():
             async with self._uploads.open(file, reader) as upload:
-                pages = await mistral.ocr_pages(upload, options, ReplyBudget(self._config))
-        return {
-            "pages": pages,
-            "model": self._name,
-            "document_annotation": None,
-            "usage_info": {"pages_processed": len(pages), "doc_size_bytes": num_bytes},
-        }
+                reply = await ocr_reply(upload, options, writers, ReplyBudget(self._config))
+        usage = {"pages_processed": len(upload.numbers), "doc_size_bytes": num_bytes}
+        return {**reply, "model": self._name, "usage_info": usage}
 
     async def _read_document(self, request: Request, document: object) -> bytes:
         """A data URL's media type is not looked at: Open WebUI calls every file a PDF."""
@@ -113,7 +111,7 @@ class DocumentApi:
         if kept := kept or self.keeper.files.named_by(document, tenant_of(request.scope)):
             request.scope["reservation"].grow(len(kept.data))
             return kept.data
-        url, field = mistral.document_url(document)
+        url, field = document_url(document)
         if URL_SCHEME.match(url):
             return await self._media.fetch(url, field, request.scope["reservation"])
         try:

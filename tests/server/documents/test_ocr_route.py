@@ -12,8 +12,9 @@ from PIL import Image
 from mmserve.documents.model import Block
 from mmserve.documents.read.transcript import ChatReply
 from mmserve.engine import LocalModel
-from mmserve.server.documents.mistral import linked
+from mmserve.server.documents.ocr.pages import linked
 from tests.documents.pdfs import prose, write_pdf
+from tests.documents.test_fields import INVOICE
 from tests.server.documents.conftest import CLOSING, KEY, MARGIN, OPENING
 from tests.support.scripted import element, name_the_shade, save_blank_pdf, save_pages
 from tests.support.uploads import scripted_replies, site_in_thread
@@ -138,7 +139,9 @@ def test_the_dpi_is_that_of_the_drawing(site, shades, tmp_path):
         ({"pages": [-1]}, "pages"),
         ({"pages": "2-1"}, "count from 0"),
         ({"pages": [2]}, "it has 2 page(s)"),
-        ({"document_annotation_format": {"type": "json_schema"}}, "not supported"),
+        ({"bbox_annotation_format": {"type": "json_schema"}}, "not supported"),
+        ({"document_annotation_format": {"type": "json_object"}}, "has no schema"),
+        ({"document_annotation_format": {"json_schema": {"schema": {"type": "string"}}}}, "names no fields"),
     ],
 )
 def test_a_bad_request_names_its_cause(site, report, fields, cause):
@@ -210,6 +213,31 @@ def test_mistrals_own_client_with_files_and_scores(site, doubtful_scan, monkeypa
             process(document=by_id)
     assert words.confidence_scores.word_confidence_scores[3].text == "4.70"
     assert blocks.blocks[0].confidence_scores.minimum_content_confidence_score == 0.5
+
+
+@pytest.mark.clients
+def test_mistrals_own_client_has_a_model_filled(site, tmp_path, monkeypatch):
+    monkeypatch.setenv("MISTRAL_SDK_TELEMETRY", "false")
+    from mistralai.client import Mistral
+    from mistralai.extra import response_format_from_pydantic_model
+    from pydantic import BaseModel
+
+    class Invoice(BaseModel):
+        invoice_number: str
+        total: float
+        tip: float | None
+
+    with (
+        Mistral(api_key=KEY, server_url=site.url) as client,
+        site.limits(parse_read="auto"),
+    ):
+        reply = client.ocr.process(
+            model="mistral-ocr-latest",
+            document=as_document(write_pdf(tmp_path / "a.pdf", INVOICE).read_bytes()),
+            document_annotation_format=response_format_from_pydantic_model(Invoice),
+        )
+    expected = Invoice(invoice_number="H-2291", total=1204.5, tip=None)
+    assert Invoice.model_validate_json(reply.document_annotation) == expected
 
 
 @pytest.mark.clients

@@ -15,6 +15,7 @@ from PIL import Image
 from mmserve.cli.main import main
 from mmserve.server.documents import events
 from tests.documents.pdfs import PROSE, doctag, prose, write_pdf
+from tests.documents.test_fields import INVOICE, SCHEMA
 from tests.server.documents.conftest import KEY, read_report
 from tests.server.documents.test_ocr_route import ocr
 from tests.support.scripted import name_the_shade, save_pages, scripted_server
@@ -123,6 +124,17 @@ def test_the_file_is_read_without_the_model_on_both_routes(site, shades, tmp_pat
     assert ocr(site, path, read="auto")["pages"][0]["markdown"] == reply["markdown"].strip() and not shades
 
 
+def test_a_schema_is_filled_on_every_route(site, tmp_path):
+    path = write_pdf(tmp_path / "a.pdf", INVOICE)
+    found = site.parse(path, read="auto", schema=json.dumps(SCHEMA)).json()["fields"]
+    assert found["values"] == {"invoice_number": "H-2291", "total": 1204.5, "tip": None}
+    files = {"file": ("a.pdf", path.read_bytes()), "schema": json.dumps(SCHEMA).encode("utf-16")}
+    assert site.client.post("/v1/parse?read=auto", files=files).json()["fields"] == found
+    assert site.submit(path, read="auto", schema=json.dumps(SCHEMA)).result()["fields"] == found
+    reply = ocr(site, path, read="auto", document_annotation_format={"json_schema": {"schema": SCHEMA}})
+    assert (json.loads(reply["document_annotation"]), reply["fields"]) == (found["values"], found["fields"])
+
+
 def test_a_stream_sends_pages_as_they_finish_and_outputs_in_order(site, tmp_path, monkeypatch):
     monkeypatch.setattr(events, "PROGRESS_SECONDS", 0.02)
     released = threading.Event()
@@ -170,6 +182,7 @@ def test_a_stream_sends_pages_as_they_finish_and_outputs_in_order(site, tmp_path
         ({"extra_body": "[" * 5000}, "extra_body"),
         ({"extra_body": '{"temperature": -1}'}, "temperature"),
         ({"chunks": True, "chunk_size": 1}, "chunk_size"),
+        ({"schema": "schema.json"}, "schema"),
         ({"read": "file"}, "read"),
         ({"preview": True}, "preview"),
     ],

@@ -28,8 +28,9 @@ from mmserve.server.replicas.placement import place
 from mmserve.server.settings import ServerConfig
 from tests.backends.npu.conftest import STAND_IN
 from tests.support.checkpoints import save_idefics3, save_text_model
-from tests.support.samples import SAMPLE_PDF, data_url, noise_image, random_text, user, wire_user
+from tests.support.samples import SAMPLE_PDF, data_url, image_bytes, noise_image, random_text, user, wire_user
 from tests.support.servers import MMSERVE, START_SECONDS, Server, free_port, serving, wait_until
+from tests.support.uploads import SubmittedJob
 
 pytestmark = [pytest.mark.ray, pytest.mark.filterwarnings("ignore::DeprecationWarning:ray")]
 
@@ -277,6 +278,10 @@ class TestTwoReplicas:
             document = {"image_url": data_url(noise_image(40, 40))}
             reply = client.post("/v1/ocr", json={"document": document}).json()
             assert reply["pages"][0]["dimensions"]["width"] == 40
+            file = client.post("/v1/files", files={"file": image_bytes(noise_image(40, 40))}).json()
+            assert client.post("/v1/ocr", json={"document": {"file_id": file["id"]}}).json()["pages"]
+            job = SubmittedJob(client, SAMPLE_PDF, "年报.pdf", **fields)
+            assert job.result()["markdown"] == whole["markdown"]
 
     def test_a_body_is_refused_before_it_has_all_come(self, pair):
         assert status_of(begin(pair, 3 << 20)) == 413

@@ -1,36 +1,28 @@
-"""Mistral's OCR API. Its pages count from 0, and its boxes are in pixels."""
+"""The pages of an OCR reply, and its annotation."""
 
 import asyncio
 import io
-import re
 from contextlib import aclosing
 from dataclasses import dataclass
 from itertools import chain
-from typing import Annotated, Literal
 
 import msgspec
 import pybase64
 from msgspec.structs import replace
 
-from mmserve.documents.assembler import PageOrder
+from mmserve.documents.assembler import Assembler
 from mmserve.documents.model import Block, Reading, whole_blocks
 from mmserve.documents.parsed import ParsedPage
 from mmserve.documents.render.figures import crop_figure
 from mmserve.documents.render.markdown import block_markdown, cell_html, page_markdown
 from mmserve.documents.render.tables import html_table
-from mmserve.documents.source.ranges import Pages, parse_page_ranges
+from mmserve.documents.render.writers import DocumentWriter
 from mmserve.documents.structure.joins import join_within_page
-from mmserve.errors import DocumentError, InvalidRequest
-from mmserve.request import parse_as
-from mmserve.server.documents.scores import summary, word_scores
+from mmserve.server.documents.ocr.request import OcrOptions
+from mmserve.server.documents.ocr.scores import summary, word_scores
 from mmserve.server.documents.uploads import ReplyBudget, Upload
 from mmserve.server.replies import Json
 
-UNSUPPORTED = (
-    "bbox_annotation_format",
-    "document_annotation_format",
-    "document_annotation_prompt",
-)
 # The other types have the same name in both.
 BLOCK_TYPES = {
     "heading": "title",
@@ -41,54 +33,6 @@ BLOCK_TYPES = {
     "markdown": "text",
 }
 CORNERS = ("top_left_x", "top_left_y", "bottom_right_x", "bottom_right_y")
-
-NOT_TOO_LONG = msgspec.Meta(max_length=16_384)
-
-Count = Annotated[int, msgspec.Meta(ge=0)]
-
-
-class OcrOptions(msgspec.Struct, kw_only=True):
-    pages: Annotated[str, NOT_TOO_LONG] | Annotated[list[Count], NOT_TOO_LONG] = []
-    include_image_base64: bool = False
-    image_limit: Count | None = None
-    image_min_size: Count = 0
-    table_format: Literal["markdown", "html"] | None = None
-    extract_header: bool = False
-    extract_footer: bool = False
-    include_blocks: bool = True
-    confidence_scores_granularity: Literal["page", "block", "word"] | None = None
-    read: str | None = None  # not in Mistral's API
-
-    @property
-    def pages_from_one(self) -> Pages:
-        if isinstance(self.pages, list):
-            return [index + 1 for index in self.pages] or None
-        pages = re.sub(r"\d{1,17}", lambda index: str(int(index[0]) + 1), self.pages) or None
-        try:
-            parse_page_ranges(pages)
-        except DocumentError:
-            raise InvalidRequest("pages must be a list, or like 0-2,6; they count from 0", "pages") from None
-        return pages
-
-
-def parse_ocr_options(fields: Json) -> OcrOptions:
-    for name in UNSUPPORTED:
-        if fields.get(name):
-            raise InvalidRequest(f"{name} is not supported; leave it out", name)
-    return parse_as(OcrOptions, fields)
-
-
-def document_url(document: object) -> tuple[str, str]:
-    """The URL, and the field that holds it."""
-    match document:
-        case {"document_url": str(url)}:
-            return url, "document.document_url"
-        case {"image_url": str(url) | {"url": str(url)}}:
-            return url, "document.image_url"
-    raise InvalidRequest(
-        'document must be like {"type": "document_url", "document_url": "data:application/pdf;base64,..."}',
-        "document",
-    )
 
 
 @dataclass(kw_only=True)
@@ -226,18 +170,27 @@ def linked(block: Block) -> list[Block]:
     return [Block("markdown", block.box, f"!{link}"), *lettering]
 
 
-async def ocr_pages(upload: Upload, options: OcrOptions, budget: ReplyBudget) -> list[msgspec.Raw]:
+async def ocr_reply(
+    upload: Upload, options: OcrOptions, writers: dict[str, DocumentWriter], budget: ReplyBudget
+) -> Json:
     kept: dict[int, OcrPage] = {}
+    written = ""
+    assembler = Assembler(upload.document, upload.numbers, writers)  # it also gives the headings their levels
     async with aclosing(upload.pages()) as pages:
         async for finished in pages:
             page = await asyncio.to_thread(keep_page, finished, options, upload.reader.markup.resolution.dpi)
             budget.spend(sum(len(url or "") for _, url in page.images) + sum(map(len, page.reading.raw)))
             kept[page.number] = page
-    order = PageOrder(upload.document, upload.numbers)
+            async with aclosing(assembler.add(page.number, page.reading, finished.image)) as pieces:
+                written += "".join([text async for _, text in pieces])
     formatter = PageFormatter(options)
-    formatted = []
-    for number in upload.numbers:
-        page = kept.pop(number)
-        await asyncio.to_thread(order.add, number, page.reading)
-        formatted.append(msgspec.Raw(msgspec.json.encode(await asyncio.to_thread(formatter.format, page))))
-    return formatted
+    formatted = [
+        msgspec.Raw(msgspec.json.encode(await asyncio.to_thread(formatter.format, kept.pop(number))))
+        for number in upload.numbers
+    ]
+    if not written:
+        return {"pages": formatted, "document_annotation": None}
+    found = msgspec.json.decode(written)
+    annotation = msgspec.json.encode(found["values"]).decode()
+    # `fields` is not in Mistral's API.
+    return {"pages": formatted, "document_annotation": annotation, "fields": found["fields"]}

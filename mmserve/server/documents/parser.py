@@ -9,11 +9,12 @@ from typing import Protocol, cast
 
 from mmserve.documents.batch.job import DocumentJob, StoredTranscript
 from mmserve.documents.batch.models import ModelIdentity
-from mmserve.documents.batch.store import open_store
+from mmserve.documents.batch.records import Input
 from mmserve.documents.source.pooled import PooledDocument
 from mmserve.frontend.frontend import Frontend
 from mmserve.server.documents.events import form_writers, upload_events, with_progress
 from mmserve.server.documents.form import ParseForm, SentForm, parse_form
+from mmserve.server.documents.storage import page_store
 from mmserve.server.documents.uploads import Upload, Uploads
 from mmserve.server.replies import Json
 from mmserve.server.settings import ServerConfig
@@ -59,12 +60,12 @@ class LocalParser:
         async def identify() -> ModelIdentity:
             return ModelIdentity(fingerprint=ready.fingerprint, limits=str(ready.info.limits.max_model_len))
 
-        with open_store(folder) as store:
+        with page_store(folder) as store:
             job = DocumentJob(
-                path=Path(form.name),
+                path=folder,
+                input=Input(name="", file=folder, root=folder, place=Path()),  # it has no output files
                 document=cast(PooledDocument, upload.document),
                 numbers=upload.numbers,
-                name="",
                 outputs=form.outputs,
                 store=store,
                 identify=identify,

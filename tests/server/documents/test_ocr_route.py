@@ -141,7 +141,10 @@ def test_the_dpi_is_that_of_the_drawing(site, shades, tmp_path):
         ({"pages": [2]}, "it has 2 page(s)"),
         ({"bbox_annotation_format": {"type": "json_schema"}}, "not supported"),
         ({"document_annotation_format": {"type": "json_object"}}, "has no schema"),
-        ({"document_annotation_format": {"json_schema": {"schema": {"type": "string"}}}}, "names no fields"),
+        (
+            {"document_annotation_format": {"json_schema": {"schema": {"a": {"$ref": "#/b"}}}}},
+            "schema.schema:",
+        ),
     ],
 )
 def test_a_bad_request_names_its_cause(site, report, fields, cause):

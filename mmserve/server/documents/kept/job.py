@@ -16,7 +16,7 @@ from mmserve.documents.render.json import JSON_VERSION, page_dict
 from mmserve.documents.render.markdown import page_marker
 from mmserve.request import parse_as
 from mmserve.server.documents.form import SentForm
-from mmserve.server.documents.kept.storage import Storage
+from mmserve.server.documents.storage import Storage
 from mmserve.server.replies import Json
 
 RECORD = "job.json"

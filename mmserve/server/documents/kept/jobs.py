@@ -26,8 +26,8 @@ from mmserve.server.documents.kept.job import (
     unseal,
 )
 from mmserve.server.documents.kept.shelf import Room, Shelf, slot_of
-from mmserve.server.documents.kept.storage import InMemory, JobsFolder
 from mmserve.server.documents.parser import Parser
+from mmserve.server.documents.storage import InMemory, JobsFolder, disk_failure
 from mmserve.server.replies import RETRIED_STATUSES, Json, Refusal, describe_error
 from mmserve.server.settings import ServerConfig
 
@@ -35,12 +35,6 @@ logger = logging.getLogger(__name__)
 
 RETRY_SECONDS = 5.0
 MAX_STARTS = 3  # a job may itself be why its replicas die
-
-
-def disk_failure(error: OSError) -> Refusal:
-    logger.error("a job cannot be kept: %s", error)
-    message = f"the job cannot be kept ({error.strerror}); check the disk of --jobs-folder"
-    return Refusal(507, message, reason="disk_failed")
 
 
 class Jobs:

@@ -1,16 +1,48 @@
 """Where a job's parts lie: in memory, or in a folder of its own below `--jobs-folder`."""
 
 import fcntl
+import logging
 import os
 import re
 import shutil
-from contextlib import suppress
+import sqlite3
+from collections.abc import Iterator
+from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 
-from mmserve.documents.batch.store import PARTIAL_SUFFIX, STORE_FOLDER
+from mmserve.documents.batch.store import PARTIAL_SUFFIX, STORE_FOLDER, Store, store_path
 from mmserve.errors import LoadError
+from mmserve.server.replies import Refusal
+
+logger = logging.getLogger(__name__)
 
 JOB_FOLDER = re.compile(r"job-(?P<slot>[0-9a-f]{64})(?P<removed>\.removed)?")
+
+
+def disk_failure(error: OSError | sqlite3.Error) -> Refusal:
+    """Only the log has the path."""
+    logger.error("a job cannot be kept: %s", error)
+    cause = error.strerror if isinstance(error, OSError) else error
+    message = f"the job cannot be kept ({cause}); check the disk of --jobs-folder"
+    return Refusal(507, message, reason="disk_failed")
+
+
+@contextmanager
+def page_store(folder: Path) -> Iterator[Store]:
+    """One job's own. It is written from the event loop, so a commit must not wait for the disk."""
+    try:
+        store_path(folder).parent.mkdir(0o700, exist_ok=True)
+    except OSError as error:
+        raise disk_failure(error) from None
+    try:
+        with closing(sqlite3.connect(store_path(folder))) as db:
+            # Exclusive, since a shared log does not work on a network file system.
+            db.executescript(
+                "PRAGMA locking_mode=EXCLUSIVE; PRAGMA journal_mode=WAL; PRAGMA synchronous=NORMAL"
+            )
+            yield Store(folder, db)
+    except sqlite3.Error as error:
+        raise disk_failure(error) from None
 
 
 class InMemory:

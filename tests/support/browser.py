@@ -15,6 +15,20 @@ FLAGS = [
     "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1",
 ]
 WAIT_SECONDS = 30
+# Polling from inside the page costs a small part of what it costs through the driver.
+WAIT = """
+const shownText = (selector) =>
+  [...document.querySelectorAll(selector)].map((each) => (each.checkVisibility() ? each.innerText : "")).join("");
+return new Promise(function check(resolve) { (%s) ? resolve() : setTimeout(check, 20, resolve); });
+"""
+FILL_CLIPBOARD = """
+const [png, text] = arguments;
+const parts = Object.entries({ "image/png": png && Uint8Array.from(png), "text/plain": text });
+const blobs = parts.filter(([, data]) => data).map(([type, data]) => [type, new Blob([data], { type })]);
+return navigator.clipboard.write([new ClipboardItem(Object.fromEntries(blobs))]);
+"""
+CONTROL = "\ue009"
+DOWN = "\ue015"
 
 
 class Browser:
@@ -23,9 +37,11 @@ class Browser:
         self._downloads = downloads
         self.run = driver.execute_script
         self.screenshot = driver.get_screenshot_as_png
+        self._send = driver.execute_cdp_cmd
+        driver.set_script_timeout(WAIT_SECONDS)
 
     def emulate(self, *, language="en-US", width=1280, height=900, scheme="light"):
-        send = self._driver.execute_cdp_cmd
+        send = self._send
         send("Emulation.setUserAgentOverride", {"userAgent": "Chromium", "acceptLanguage": language})
         send("Emulation.setEmulatedMedia", {"features": [{"name": "prefers-color-scheme", "value": scheme}]})
         size = {"width": width, "height": height, "deviceScaleFactor": 1, "mobile": False}
@@ -33,10 +49,35 @@ class Browser:
 
     def visit(self, url, key=None):
         """With `key`, as a user who has entered it before."""
-        self._driver.get(f"{url}/web/icon.svg")
+        if not self.address.startswith(url):
+            self._driver.get(f"{url}/web/icon.svg")
         self.run("sessionStorage.setItem('mmserve-api-key', arguments[0])", key or "")
         self._driver.get(url)
-        wait_until(lambda: self.find("#about").text or self.find("#error").text, WAIT_SECONDS)
+        self.wait("shownText('#about, #error')")
+
+    def reload(self):
+        self._driver.refresh()
+
+    @property
+    def address(self):
+        return self._driver.current_url
+
+    @contextmanager
+    def offline(self):
+        """Every request fails, as it does while the server is down."""
+        self._send("Network.enable", {})
+        self._send("Network.setBlockedURLs", {"urls": ["*/v1/*"]})
+        try:
+            yield
+        finally:
+            self._send("Network.setBlockedURLs", {"urls": []})
+            self._send("Network.disable", {})
+
+    def let_time_pass(self, seconds):
+        self.run(
+            "const now = performance.now.bind(performance); performance.now = () => now() + arguments[0]",
+            1000 * seconds,
+        )
 
     def find(self, selector):
         return self._driver.find_element("css selector", selector)
@@ -48,7 +89,16 @@ class Browser:
         return [each.text for each in self.find_all(selector)]
 
     def wait_for(self, selector, text):
-        wait_until(lambda: text in "".join(self.texts(selector)), WAIT_SECONDS)
+        self.wait("shownText(args[0]).includes(args[1])", selector, text)
+
+    def wait(self, condition, *args):
+        """`condition` is JavaScript."""
+        from selenium.common import TimeoutException
+
+        try:
+            self.run("const args = arguments;" + WAIT % condition, *args)
+        except TimeoutException:
+            raise AssertionError(f"{condition} {args} is false of: {self.find('body').text}") from None
 
     @property
     def focused(self):
@@ -63,9 +113,27 @@ class Browser:
     def choose(self, path):
         self.find("#file").send_keys(str(path))
 
-    def parse(self, path, seconds=WAIT_SECONDS):
+    def drop(self, path):
+        data = {"items": [], "files": [str(path)], "dragOperationsMask": 1}
+        for step in ("dragEnter", "dragOver", "drop"):
+            self._send("Input.dispatchDragEvent", {"type": step, "x": 100, "y": 100, "data": data})
+
+    def paste(self, *, png=None, text=None):
+        """By way of the real clipboard."""
+        self._send(
+            "Browser.grantPermissions", {"permissions": ["clipboardReadWrite", "clipboardSanitizedWrite"]}
+        )
+        self.run(FILL_CLIPBOARD, png and list(png), text)
+        self._actions().key_down(CONTROL).send_keys("v").key_up(CONTROL).perform()
+
+    def parse(self, path):
+        """Until its job has ended."""
+        before = self.address
         self.choose(path)
-        wait_until(self.find("#exports").is_displayed, seconds)
+        self.wait("location.href !== args[0] && shownText('#remove')", before)
+
+    def confirm(self):
+        self._driver.switch_to.alert.accept()
 
     def download(self, kind, name):
         self.find(f"[data-download={kind}]").click()
@@ -76,9 +144,9 @@ class Browser:
         """Presses the button, and pastes what it copied."""
         self.run("document.getElementById('toast').replaceChildren()")
         self.find(f"[data-copy={kind}]").click()
-        self.wait_for("#toast", "Copied")
+        self.wait("shownText('#toast')")
         field = self.run("return document.body.appendChild(document.createElement('textarea'))")
-        field.send_keys("\ue009v")  # Ctrl-V
+        field.send_keys(CONTROL + "v")
         return field.get_property("value")
 
     def script_errors(self):

@@ -11,7 +11,7 @@ import msgspec
 import pybase64
 
 from mmserve.documents.assembler import Assembler, make_writers
-from mmserve.documents.findings import Kind
+from mmserve.documents.findings import Kind, Status, sentences
 from mmserve.documents.options import FIGURES_SUFFIX
 from mmserve.documents.parsed import ParsedPage
 from mmserve.documents.render.figures import extract_figures
@@ -40,10 +40,11 @@ def form_writers(form: ParseForm) -> Writers:
 
 
 def preview(page: ParsedPage) -> Json:
-    """Upright, as the page was read."""
+    """Upright, as the page was read. Its figures are sent apart."""
     shown: Json = {
-        "html": [block_html(block, None) for block in page.blocks],
+        "html": [block_html(msgspec.structs.replace(block, picture=b""), None) for block in page.blocks],
         "boxes": [block.box and block.box.turned(page.rotation) for block in page.blocks],
+        "remarks": sentences(page.findings, Status.VERIFIED, Status.UNVERIFIED),
     }
     if page.image:
         image = page.image.rotate(-page.rotation, expand=True)

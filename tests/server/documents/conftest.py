@@ -2,6 +2,7 @@ import pytest
 
 from mmserve.config import EngineConfig
 from tests.documents.pdfs import Text, doctag, write_pdf
+from tests.support.browser import open_browser
 from tests.support.scripted import element, name_the_shade
 from tests.support.uploads import scripted_replies, site_in_thread
 
@@ -29,6 +30,20 @@ def site(tiny_vlm):
         tiny_vlm, engine, api_key=KEY, parse_markup="doctags", parse_read="model", draw_memory_mb=200
     ) as site:
         yield site
+
+
+@pytest.fixture(scope="package")
+def browser(tmp_path_factory):
+    with open_browser(tmp_path_factory.mktemp("browser")) as browser:
+        yield browser
+
+
+@pytest.fixture
+def page(browser, site):
+    browser.emulate()
+    browser.visit(site.url, KEY)
+    yield browser
+    assert not browser.script_errors()
 
 
 @pytest.fixture

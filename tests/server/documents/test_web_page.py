@@ -3,51 +3,33 @@
 import base64
 import io
 import json
+import os
+import re
 import shutil
-import threading
 import zipfile
 
 import pypdf
 import pytest
 from PIL import Image
 
-from mmserve.documents.read.activity import Stage
+from mmserve.documents.read.transcript import ChatReply
+from mmserve.engine import LocalModel
 from mmserve.errors import EngineError
-from tests.documents.pdfs import Text, doctag, prose, write_pdf
+from tests.documents.pdfs import Text, doctag, prose, write_pdf, write_scan
 from tests.server.documents.conftest import KEY
-from tests.server.documents.test_safety import open_documents
-from tests.support.browser import open_browser
+from tests.support.browser import DOWN
 from tests.support.samples import image_bytes, noise_image
-from tests.support.scripted import element, name_the_shade, save_pages
+from tests.support.scripted import element, save_pages
 from tests.support.servers import wait_until
-from tests.support.uploads import scripted_replies, until_set
+from tests.support.uploads import scripted_replies
 
 pytestmark = pytest.mark.browser
 
-# Sends a file as a drop or a paste does. No driver can make either from outside the window.
-HAND_OVER = """
-const [kind, base64] = arguments;
-const data = new DataTransfer();
-data.items.add(new File([Uint8Array.from(atob(base64), (c) => c.charCodeAt(0))], "image.png"));
-document.body.dispatchEvent(
-  kind === "drop"
-    ? new DragEvent(kind, { dataTransfer: data, bubbles: true, cancelable: true })
-    : new ClipboardEvent(kind, { clipboardData: data, bubbles: true }));
+PIXELS = """
+const image = document.querySelector(".sheet img");
+const canvas = document.createElement("canvas");
+return image.decode().then(() => (canvas.getContext("2d").drawImage(image, 0, 0), canvas.toDataURL()));
 """
-
-
-@pytest.fixture(scope="module")
-def browser(tmp_path_factory):
-    with open_browser(tmp_path_factory.mktemp("browser")) as browser:
-        yield browser
-
-
-@pytest.fixture
-def page(browser, site):
-    browser.emulate()
-    browser.visit(site.url, KEY)
-    yield browser
-    assert not browser.script_errors()
 
 
 def test_it_asks_for_the_key_and_then_shows_the_model(page, site, tiny_vlm):
@@ -85,49 +67,62 @@ def test_the_keyboard_reaches_the_blocks(page, report):
     for _ in range(20):
         if page.focused.get_attribute("data-type") != "header":
             page.press("\t")
-    page.press(2 * "\ue015")  # the down arrow
+    page.press(2 * DOWN)
     assert [lit.get_attribute("data-type") for lit in page.find_all(".is-lit")] == ["figure", "figure"]
 
 
 def test_copies_and_downloads_are_the_routes_output(page, site, report):
-    named = shutil.copy(report, report.with_name("年度 报告.pdf"))
+    named = shutil.copy(report, report.with_name('年度 "报告".pdf'))
     expected = site.parse(named, json=True).json()
     page.parse(named)
-    assert page.download("markdown", "年度 报告.md").read_text() == expected["markdown"]
-    assert json.loads(page.download("json", "年度 报告.json").read_text()) == expected["json"]
-    with zipfile.ZipFile(page.download("zip", "年度 报告.zip")) as archive:
+    assert page.find("#source").text == expected["source"] == named.name
+    stem = "年度 _报告_"  # as Chromium saves it
+    assert page.download("markdown", f"{stem}.md").read_text() == expected["markdown"]
+    assert json.loads(page.download("json", f"{stem}.json").read_text()) == expected["json"]
+    with zipfile.ZipFile(page.download("zip", f"{stem}.zip")) as archive:
         [(name, png)] = expected["figures"].items()
-        assert archive.namelist() == ["年度 报告.md", "年度 报告.json", name] and archive.testzip() is None
+        assert (
+            archive.namelist() == [f"{named.stem}.md", f"{named.stem}.json", name]
+            and archive.testzip() is None
+        )
         assert archive.read(name) == base64.b64decode(png)
     assert page.copy("markdown") == expected["markdown"]
     page.run("Object.defineProperty(navigator, 'clipboard', { value: undefined })")  # as over plain HTTP
     assert json.loads(page.copy("json")) == expected["json"]
 
 
-@pytest.mark.parametrize("gesture", ["drop", "paste"])
-def test_a_file_can_be_dropped_or_pasted(page, shades, gesture):
-    page.run(HAND_OVER, gesture, base64.b64encode(image_bytes(Image.new("L", (50, 100), 9))).decode())
+def test_a_file_can_be_dropped_or_pasted(page, shades, tmp_path):
+    page.drop(save_pages(tmp_path / "a.png", 8))
+    page.wait_for("#page-1", "shade 8")
+    page.paste(png=image_bytes(Image.new("L", (50, 100), 9)))
     page.wait_for("#page-1", "shade 9")
 
 
-def test_pages_appear_as_they_finish_and_cancelling_keeps_them(page, tmp_path):
-    never = threading.Event()
+def test_the_keyboard_keeps_the_highlight_until_the_mouse_moves(page, tmp_path):
+    def lit():
+        return page.run("return document.querySelector('.block.is-lit p').textContent")
 
-    async def hold_the_second(asked):
-        if asked.shade == 2:
-            await until_set(never)
-        return name_the_shade(asked)
+    rows = [element("text", f"Row {row}", (50, 20 * row, 400, 20 * row + 15)) for row in range(24)]
+    with scripted_replies(lambda asked: doctag(*rows)):
+        page.parse(save_pages(tmp_path / "a.png", 1))
+    page.find(".block:nth-child(3)").click()
+    page.press(20 * DOWN)
+    page.wait("scrollY > 300 && !document.querySelector('.block:nth-child(3):hover')")
+    assert lit() == "Row 22"
+    page.point_at(".block:nth-child(21)")
+    assert lit() == "Row 20"
 
-    with scripted_replies(hold_the_second):
-        page.choose(save_pages(tmp_path / "a.tif", 1, 2, 3))
-        page.wait_for("#status", "2 of 3 pages")
-        page.wait_for("#in-flight", "Page 2")
-        assert page.find("#progress").get_property("position") == pytest.approx(2 / 3)
-        page.find("#cancel").click()
-        page.wait_for("#status", "Stopped")
-        wait_until(lambda: not open_documents(), 10)
-    assert page.copy("markdown") == "shade 1\n\nshade 3\n"
-    assert [each["page"] for each in json.loads(page.copy("json"))["pages"]] == [1, 3]
+
+def test_a_sideways_scan_is_shown_upright_with_its_boxes(page, tmp_path):
+    upright = Image.open(write_scan(tmp_path / "upright.png", lines := prose()))
+    upright.rotate(90, expand=True).save(tmp_path / "sideways.png")
+    shown = []
+    with scripted_replies(lambda asked: doctag(*lines)):
+        for name in ("upright.png", "sideways.png"):
+            page.parse(tmp_path / name)
+            shown.append([page.run(PIXELS), page.find(".box").rect])
+    assert json.loads(page.copy("json"))["pages"][0]["rotation"] == 90
+    assert shown[1][0] == shown[0][0] and shown[1][1] == pytest.approx(shown[0][1], abs=1)
 
 
 def test_failed_and_repaired_pages_stand_out(page, tmp_path):
@@ -146,8 +141,15 @@ def test_failed_and_repaired_pages_stand_out(page, tmp_path):
         page.parse(write_pdf(tmp_path / "a.pdf", lines, second))
     assert page.texts(".badge") == ["Repaired", "Failed"]
     assert "1 failed · 1 repaired" in page.find("#status").text
-    assert "no memory" in page.find("#page-2 .note.is-flagged").text
+    assert "no memory" in page.find("#page-2 .note.problems").text
     assert "text layer" in page.find("#page-1 .block.is-mended small").text
+    page.emulate(language="zh-CN")
+    page.reload()
+    page.wait_for("#page-2 .note", "模型未能处理本页")
+    assert re.search(r"有 \d+ 个区块改为取自文本层", page.find("#page-1 .note").text)
+    assert not re.search("[a-z]", "".join(page.texts(".verdict")))
+    page.find("#page-2 summary").click()
+    assert "no memory" in page.find("#page-2 .note").text
 
 
 def test_the_user_chooses_who_reads_and_each_block_says_who_did(page, shades, tmp_path):
@@ -159,10 +161,29 @@ def test_the_user_chooses_who_reads_and_each_block_says_who_did(page, shades, tm
     page.parse(path)
     assert not shades and page.texts("#page-1 del") == ["85"] and not page.find_all(".is-mended, .badge")
     assert set(page.texts("#page-1 small")) == {"text · from the PDF\u2019s text layer"}
+    assert re.fullmatch(r"\d+ blocks from the file", page.find(".tally").text)
     page.find("#read [value=model]").click()
     with scripted_replies(lambda asked: doctag(*lines)):
         page.find("#again").click()
         page.wait_for("#page-1 small", "read by the model")
+
+
+def test_words_that_the_model_was_unsure_of_are_marked(page, tmp_path, monkeypatch):
+    reply = doctag(
+        element("text", "𠮷野 paid 4817 euros"),
+        element("otsl", "<fcel>Fee<fcel>4817<nl>", (10, 90, 400, 140)),
+    )
+    doubted = reply.replace("4817", "????")
+
+    async def complete(*arguments):
+        confidences = bytes(30 if character == "?" else 100 for character in doubted)
+        return ChatReply(text=reply, finish_reason="stop", confidences=confidences)
+
+    monkeypatch.setattr(LocalModel, "complete", complete)
+    page.parse(save_pages(tmp_path / "a.png", 1))
+    assert page.texts(".block mark") == ["4817", "4817"]
+    assert "unsure of this word: 30%" in page.find("td mark").get_attribute("title")
+    assert page.texts(".tally > *") == ["2 blocks read by the model", "2 unsure words"]
 
 
 def test_a_documents_text_stays_text(page, tmp_path):
@@ -185,16 +206,53 @@ def test_the_policy_refuses_markup_from_a_string(page):
 
 
 def test_errors_are_explained(page, site, report, tmp_path):
-    for data, words in [(b"%PDF-1.7 and no more", "damaged"), (b"PK\x03\x04", "Save it as a PDF")]:
-        (bad := tmp_path / "bad.pdf").write_bytes(data)
+    for name, data, words in [
+        ("cut.pdf", b"%PDF-1.7 and no more", "This file is damaged"),
+        ("cut.png", image_bytes(noise_image(50, 50))[:2000], "This file is damaged"),
+        ("program", b"\x7fELF\0\1\2", "This server cannot parse this kind"),
+    ]:
+        (bad := tmp_path / name).write_bytes(data)
         page.choose(bad)
-        page.wait_for("#explanation", words)
+        page.wait_for("#explanation", f"{name}: {words}")
+    assert not page.find("#job").is_displayed()
     with site.limits(max_pages=1):
         page.choose(report)
         page.wait_for("#cause", "--max-pages")
-        page.find("[name=pages]").send_keys("2\n")
+        page.find("[name=pages]").send_keys("\uff12\uff0d\uff12\n")
         page.wait_for("#page-2", "4,817.25")
     assert not page.find("#error").is_displayed()
+
+
+def test_a_file_that_the_browser_cannot_read_gets_its_true_cause(page, shades, tmp_path):
+    page.parse(path := save_pages(tmp_path / "a.png", 1))
+    os.utime(save_pages(path, 2), (1, 1))
+    page.find("#again").click()
+    page.wait_for("#explanation", "a.png: This file has changed")
+    path.unlink()
+    page.find("#again").click()
+    page.wait_for("#explanation", "moved or deleted")
+    page.drop(tmp_path)
+    page.wait_for("#explanation", "This is a folder")
+    assert page.texts(".block p") == ["shade 1"]
+
+
+def test_a_range_is_shown_against_the_files_length_and_is_for_one_file(page, shades, tmp_path):
+    page.find("[name=pages]").send_keys("1-2")
+    page.parse(save_pages(tmp_path / "a.tif", 1, 2, 3))
+    assert page.find("#status").text.startswith("2 of 2 pages · only 1-2 of the file\u2019s 3")
+    page.parse(save_pages(tmp_path / "b.tif", 4, 5, 6))
+    assert page.find("#status").text.startswith("3 of 3 pages")
+
+
+def test_it_goes_by_the_servers_limit_of_the_moment(page, site, shades, tmp_path):
+    path = save_pages(tmp_path / "a.png", 1)
+    path.write_bytes(path.read_bytes() + bytes(2**20))
+    with site.limits(max_body_mb=1):
+        page.reload()
+        page.choose(path)
+        page.wait_for("#explanation", "larger than the server\u2019s 1 MiB")
+    page.find("#again").click()
+    page.wait_for("#page-1", "shade 1")
 
 
 def test_it_asks_for_a_files_password(page, report):
@@ -204,7 +262,10 @@ def test_it_asks_for_a_files_password(page, report):
     report.write_bytes(locked.getvalue())
     page.choose(report)
     page.wait_for("#explanation", "encrypted")
-    page.press("sesame\n")
+    page.press("barley\n")
+    page.wait_for("#explanation", "password is wrong")
+    page.paste(png=image_bytes(noise_image(9, 9)), text="sesame")
+    page.press("\n")
     page.wait_for("#page-1", "Harbour accounts")
 
 
@@ -224,6 +285,9 @@ def test_a_dark_phone_in_chinese(page, site, report):
     assert page.find("#choose").text == "选择文件" and page.find("html").get_attribute("lang") == "zh-CN"
     assert page.texts("#read option") == ["优先直接读取文件", "每页都由模型识别"]
     assert page.run("return document.documentElement.scrollWidth") <= 360
+    page.find("[name=pages]").send_keys("9\n")
+    page.wait_for("#explanation", "此文件共 2 页")
+    assert not re.search("[a-z]", page.find("#error").text.removeprefix("report.pdf"))
     assert max(Image.open(io.BytesIO(page.screenshot())).convert("RGB").getpixel((2, 2))) < 40
 
 
@@ -240,4 +304,4 @@ def test_both_languages_have_words_for_everything(page, site):
     english = words_in("de,en-GB,zh")
     chinese = words_in("de,zh-TW,en")
     assert (english["cancel"], chinese["cancel"]) == ("Cancel", "取消")
-    assert names(english) == names(chinese) and set(english["stages"]) == set(Stage)
+    assert names(english) == names(chinese)

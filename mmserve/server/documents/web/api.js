@@ -1,12 +1,19 @@
 // Calls to the server. URLs are relative, so the page also works below a proxy's prefix.
 
 const KEY_NAME = "mmserve-api-key";
+const PING_MILLISECONDS = 2000;
 
-/** `kind` is a key of `words.errors`, or a status. The message is the server's own. */
+let silentSince = null; // when the first request since the server's last word was sent
+
+/** Has the fields of the server's errors. One that arises in the browser has only a `reason`, and its `values`. */
 export class Failure extends Error {
-  constructor(kind, message = "") {
+  constructor({ message = "", ...fields }) {
     super(message);
-    this.kind = kind;
+    Object.assign(this, fields);
+  }
+
+  get mayPass() {
+    return this.reason === "unreachable" || [429, 502, 503, 504].includes(this.code);
   }
 }
 
@@ -16,48 +23,56 @@ export function setKey(key) {
   sessionStorage.setItem(KEY_NAME, String.fromCharCode(...new TextEncoder().encode(key.trim())));
 }
 
-function failureOf(error) {
-  return new Failure(error.fault ?? error.code, error.message);
+export function silentSeconds() {
+  return silentSince === null ? 0 : Math.floor((performance.now() - silentSince) / 1000);
 }
 
-function unreachable() {
-  throw new Failure("unreachable");
+export function sleep(milliseconds) {
+  return new Promise((resolve) => setTimeout(resolve, milliseconds));
 }
 
-async function call(options = {}) {
+export function unreachable() {
+  throw new Failure({ reason: "unreachable" });
+}
+
+/** Awaits something that the server owes at once, and counts the time as silence. */
+export async function hear(promise) {
+  silentSince ??= performance.now();
+  const answer = await promise.catch(unreachable);
+  silentSince = null;
+  return answer;
+}
+
+async function request(path, options, awaited) {
   const key = sessionStorage.getItem(KEY_NAME);
   const headers = key ? { Authorization: `Bearer ${key}` } : {};
-  const response = await fetch("v1/parse", { ...options, headers }).catch(unreachable);
+  const response = await awaited(fetch(`v1/${path}`, { ...options, headers, cache: "no-store" }));
   if (response.ok) return response;
-  if (response.status === 401) throw new Failure(key ? 401 : "needsKey");
+  const code = response.status;
+  if (code === 401) throw new Failure({ code, reason: key ? "wrong_key" : "needs_key" });
   const body = await response.json().catch(() => null); // a proxy's errors are not JSON
-  throw body?.error?.message ? failureOf(body.error) : new Failure(response.status, `HTTP ${response.status}`);
+  throw new Failure(body?.error?.message ? body.error : { code, message: `HTTP ${code}` });
 }
 
-export async function describeServer() {
-  return (await call()).json();
+export async function call(path, options) {
+  return hear((await request(path, options, hear)).json());
 }
 
-/** Yields the events of one upload, up to `done`. */
-export async function* parse(file, options, signal) {
+export function describeServer(signal) {
+  return call("parse", { signal });
+}
+
+/** An upload may rightly take minutes, so smaller requests find out meanwhile whether the server is alive. */
+export async function upload(path, fields, signal) {
   const body = new FormData();
-  for (const [name, value] of Object.entries({ ...options, file, stream: true, preview: true, json: true })) {
-    body.append(name, value);
-  }
-  const response = await call({ method: "POST", body, signal });
-  const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
-  let unfinished = "";
-  while (true) {
-    const { value, done } = await reader.read().catch(unreachable);
-    if (done) unreachable();
-    const lines = value.split("\n");
-    lines[0] = unfinished + lines[0];
-    unfinished = lines.pop();
-    for (const line of lines.filter(Boolean)) {
-      const event = JSON.parse(line.slice("data: ".length));
-      if (event.error) throw failureOf(event.error);
-      yield event;
-      if (event.event === "done") return;
-    }
+  for (const [name, value] of Object.entries(fields)) body.append(name, value);
+  let isSending = true;
+  const ping = () => isSending && describeServer().catch(() => {}).then(pingLater);
+  const pingLater = () => sleep(PING_MILLISECONDS).then(ping);
+  pingLater();
+  try {
+    return await request(path, { method: "POST", body, signal }, (sent) => sent.catch(unreachable));
+  } finally {
+    isSending = false;
   }
 }

@@ -1,215 +1,183 @@
-// Takes a file from the user, runs its upload, and shows how that goes.
+// Sends the user's file, and follows its run. What is shown stays until the server has accepted the next file.
 
-import { describeServer, Failure, parse, setKey } from "./api.js";
-import { element, PageList } from "./pages.js";
-import { Result } from "./result.js";
-import { language, words } from "./words.js";
+import { describeServer, Failure, setKey } from "./api.js";
+import { byId, instead, setText } from "./dom.js";
+import { clearFailure, showFailure, showSilence } from "./notices.js";
+import { checkReadable, onFile, openChooser } from "./picker.js";
+import { Job, submit } from "./runs.js";
+import { RunView } from "./view.js";
+import { duration, language, words } from "./words.js";
 
 const RETRY_MILLISECONDS = 2000;
-const TOAST_MILLISECONDS = 2500;
-const NEEDS = { prompt: "needsPrompt", model: "needsModel" };
-const NOTICES = ["needsKey", "needsPrompt", 503];
+const OWN_JOB = "mmserve-job";
+// No option makes the server take such a file, so "Parse again" goes back to the one that is shown.
+const FINAL_REASONS = ["damaged", "unsupported", "body_too_large"];
 
-const byId = (id) => document.getElementById(id);
-const pageList = new PageList();
+const range = byId("options").elements.pages;
 let server = null; // its description, once it has answered
-let file = null;
-let result = null;
-let upload = null; // the AbortController of the latest upload
-let toastTimer = null;
+let file = null; // the one that "Parse again" sends
+let isUnsent = false; // it waits for the server, or for the key
+let usedRange = null; // as it was last sent
+let sending = null; // the AbortController of the upload that is under way
+let shown = null; // a `run`, its `view`, its `file`, whether the server `isKeeping` it, and the `following` of it
 
-function toast(text) {
-  byId("toast").textContent = text;
-  clearTimeout(toastTimer);
-  toastTimer = setTimeout(() => byId("toast").replaceChildren(), TOAST_MILLISECONDS);
+/** The address names the job, so that a reload, a bookmark or the browser's history brings it back. */
+function setAddress(id) {
+  history.replaceState(null, "", id ? `?job=${id}` : location.pathname);
 }
 
-function clearFailure() {
-  for (const id of ["error", "key-form", "password-form"]) byId(id).hidden = true;
+function setFile(chosen) {
+  file = chosen;
+  byId("again").hidden = !file;
 }
 
-function ask(name) {
-  byId(`${name}-form`).hidden = false;
-  byId(name).select();
-  byId(name).focus();
-}
-
-function showFailure({ kind, message }) {
-  byId("explanation").textContent = words.errors[kind] ?? words.errors.other;
-  byId("cause").textContent = message;
-  byId("error").classList.toggle("is-notice", NOTICES.includes(kind));
-  byId("error").hidden = false;
-  byId("error").scrollIntoView({ block: "nearest" });
-  if (kind === 401 || kind === "needsKey") ask("key");
-  if (kind === "encrypted") ask("password");
+/** Asked before every upload too, since the server may have been restarted with other settings. */
+async function learnServer(signal) {
+  const described = await describeServer(signal);
+  if (described.read !== server?.read) byId("read").value = described.read;
+  server = described;
+  setText("model", server.model);
+  setText("device", server.device);
+  setText("keeping", words.keeping(duration(server.keep_seconds)));
+  byId("about").hidden = false;
+  byId("picker").hidden = server.needs === "model";
+  byId("prompt").hidden = server.needs !== "prompt";
 }
 
 async function connect() {
   try {
-    server = await describeServer();
+    await learnServer();
+    clearFailure();
+    if (server.needs) showFailure(new Failure({ param: server.needs }));
+    const id = new URLSearchParams(location.search).get("job");
+    const found = id && !shown && (await Job.find(id));
+    if (found && !shown) show(found);
+    else if (shown?.needsKey) follow(shown);
   } catch (failure) {
     showFailure(failure);
-    if (failure.kind === 503 || failure.kind === "unreachable") setTimeout(connect, RETRY_MILLISECONDS);
-    return;
+    if (failure.mayPass) setTimeout(connect, RETRY_MILLISECONDS);
+    if (failure.reason !== "not_found") return;
+    setAddress(null);
   }
-  clearFailure();
-  byId("model").textContent = server.model;
-  byId("device").textContent = server.device;
-  byId("read").value = server.read;
-  byId("about").hidden = false;
-  byId("picker").hidden = server.needs === "model";
-  byId("prompt").hidden = server.needs !== "prompt";
-  if (server.needs) showFailure(new Failure(NEEDS[server.needs]));
-  if (file) run();
+  if (isUnsent) send();
 }
 
-function showStatus(...endings) {
-  const count = (status) => result.pages.filter((page) => page.status === status).length;
-  const parts = [
-    words.count(result.pages.length, result.numWanted),
-    ...Object.entries(words.counts).map(([status, say]) => count(status) && say(count(status))),
-    ...endings,
-  ];
-  byId("status").textContent = parts.filter(Boolean).join(" · ");
-  Object.assign(byId("progress"), { max: result.numWanted, value: result.pages.length });
-}
-
-function showInFlight(pages) {
-  const items = pages.map(({ page, stage, tokens }) => {
-    const parts = [words.page(page), words.stages[stage] ?? stage, tokens && words.tokens(tokens)];
-    return element("li", { id: `in-flight-${page}` }, parts.filter(Boolean).join(" · "));
-  });
-  byId("in-flight").replaceChildren(...items);
-}
-
-function showRunning(isRunning) {
-  const hasJob = isRunning || Boolean(result);
-  document.body.classList.toggle("has-job", hasJob);
-  byId("job").hidden = !hasJob;
-  byId("cancel").hidden = !isRunning;
-  byId("progress").hidden = !isRunning;
-  byId("exports").hidden = isRunning || !result?.pages.length;
-  byId("again").hidden = false;
-  showInFlight([]);
-}
-
-function take(event) {
-  switch (event.event) {
-    case "start":
-      result = new Result(event);
-      pageList.reset(event.pages);
-      showStatus();
-      break;
-    case "progress":
-      showInFlight(event.pages);
-      break;
-    case "page":
-      result.addPage(event);
-      pageList.add(event, result.figures);
-      byId(`in-flight-${event.page}`)?.remove();
-      showStatus();
-      break;
-    case "output":
-      result.addOutput(event);
-      break;
-    case "done":
-      result.isWhole = true;
-  }
-}
-
-async function run() {
-  upload?.abort();
-  const own = new AbortController();
-  upload = own;
-  result = null;
-  clearFailure();
-  pageList.reset([]);
-  byId("source").textContent = file.name;
-  byId("status").textContent = words.sending;
-  byId("progress").removeAttribute("value");
-  showRunning(true);
-  const options = { ...Object.fromEntries(new FormData(byId("options"))), password: byId("password").value };
-  const started = performance.now();
+async function follow(own) {
+  const { signal } = own.following;
+  own.needsKey = false;
+  own.view.setRunning(true);
   try {
-    // A browser may report a refusal that comes during the upload as a lost connection.
-    if (file.size > server.max_body_mb * 2 ** 20) throw new Failure(413, `--max-body-mb ${server.max_body_mb}`);
-    if (server.needs && !options.prompt) throw new Failure(NEEDS[server.needs]);
-    for await (const event of parse(file, options, own.signal)) {
-      own.signal.throwIfAborted();
-      take(event);
+    for await (const event of own.run.events(signal)) {
+      if (signal.aborted) return;
+      own.view.take(event);
     }
   } catch (failure) {
-    if (!own.signal.aborted) showFailure(failure);
+    if (signal.aborted) return;
+    own.needsKey = failure.code === 401;
+    own.isKeeping &&= failure.reason !== "not_found";
+    showFailure(failure, own.view.result.source);
   }
-  if (upload !== own) return;
-  own.abort(); // frees the server's pages, if the failure was on this side
-  showRunning(false);
-  if (result) showStatus(result.isWhole ? words.seconds(Math.ceil((performance.now() - started) / 1000)) : words.stopped);
+  if (!signal.aborted) own.view.setRunning(false);
 }
 
-function choose(files) {
-  if (!files.length) return;
-  if (files.length > 1) toast(words.firstOnly);
-  [file] = files;
-  byId("password").value = "";
-  if (server) run(); // otherwise, once it has answered
+function show(run, sentFile = null, sentAt = null) {
+  shown?.following.abort();
+  const view = new RunView(run.start, sentAt);
+  shown = { run, view, file: sentFile, isKeeping: Boolean(run.id), following: new AbortController() };
+  setAddress(run.id);
+  follow(shown);
 }
 
-async function copy(text) {
-  if (navigator.clipboard) {
-    await navigator.clipboard.writeText(text);
-  } else {
-    // Browsers keep that API from plain HTTP, which is how a machine on the local network is reached.
-    const focused = document.activeElement;
-    const holder = element("textarea", { value: text, readOnly: true });
-    byId("toast").append(holder);
-    holder.select();
-    document.execCommand("copy");
-    focused.focus();
+/** Frees the server of the run that is replaced, unless it came by a link, and so may be someone else's. */
+function replaceShown(run, sentFile, sentAt) {
+  const old = shown?.run;
+  if (old && (!old.id || old.id === sessionStorage.getItem(OWN_JOB))) old.remove().catch(() => {}); // it expires too
+  sessionStorage.setItem(OWN_JOB, run.id);
+  show(run, sentFile, sentAt);
+}
+
+async function accepted(fields, signal) {
+  await checkReadable(fields.file);
+  await learnServer(signal);
+  // A browser may report a refusal that comes during the upload as a lost connection.
+  if (fields.file.size > server.max_body_mb * 2 ** 20) {
+    throw new Failure({ reason: "body_too_large", values: { limit_mb: server.max_body_mb } });
   }
-  toast(words.copied);
-}
-
-function download(saved) {
-  const href = URL.createObjectURL(saved);
-  element("a", { href, download: saved.name }).click();
-  URL.revokeObjectURL(href);
-}
-
-function instead(target, type, action) {
-  target.addEventListener(type, (event) => {
-    event.preventDefault();
-    action(event);
+  if (server.needs && !fields.prompt) throw new Failure({ param: server.needs });
+  return submit(fields, signal).catch(async (failure) => {
+    await checkReadable(fields.file);
+    throw failure;
   });
+}
+
+function stopSending() {
+  sending?.abort();
+  sending = null;
+  byId("sending").hidden = true;
+}
+
+async function send() {
+  stopSending();
+  const { signal } = (sending = new AbortController());
+  const fields = { ...Object.fromEntries(new FormData(byId("options"))), password: byId("password").value, file };
+  const sentAt = performance.now();
+  isUnsent = false;
+  usedRange = range.value;
+  clearFailure();
+  setText("sending-text", words.sending(file.name));
+  byId("sending").hidden = false;
+  byId("sending").scrollIntoView({ block: "nearest" });
+  try {
+    const run = await accepted(fields, signal);
+    if (signal.aborted) return run.remove();
+    sending = null; // a stream lives on this signal
+    replaceShown(run, fields.file, sentAt);
+  } catch (failure) {
+    if (signal.aborted) return;
+    showFailure(failure, file.name);
+    isUnsent = failure.code === 401;
+    if (FINAL_REASONS.includes(failure.reason) && shown?.file) setFile(shown.file);
+  }
+  stopSending();
+}
+
+function choose(chosen) {
+  if (chosen.name !== file?.name) {
+    if (range.value === usedRange) range.value = ""; // it was meant for the last file
+    byId("password").value = "";
+  }
+  setFile(chosen);
+  isUnsent = true;
+  if (server) send();
+}
+
+async function removeShown() {
+  if (!confirm(words.confirmRemoval)) return;
+  if (shown.isKeeping) await shown.run.remove().catch((failure) => failure.reason === "not_found" || Promise.reject(failure));
+  shown = null;
+  location.replace(location.pathname);
 }
 
 document.documentElement.lang = language;
 for (const labelled of document.querySelectorAll("[data-text]")) labelled.textContent = words[labelled.dataset.text];
 
+onFile(choose);
 instead(byId("key-form"), "submit", () => {
   setKey(byId("key").value);
   connect();
 });
-instead(byId("password-form"), "submit", run);
-instead(byId("options"), "submit", () => (file ? run() : byId("file").click()));
-instead(byId("choose"), "click", () => byId("file").click());
-instead(byId("file"), "change", ({ target }) => {
-  choose([...target.files]);
-  target.value = ""; // or choosing the same file again would do nothing
+instead(byId("password-form"), "submit", send);
+instead(byId("options"), "submit", () => (file ? send() : openChooser()));
+instead(byId("stop-sending"), "click", () => {
+  stopSending();
+  byId("choose").focus();
 });
-instead(byId("cancel"), "click", () => {
-  upload.abort();
-  byId("again").focus();
+instead(byId("cancel"), "click", () => shown.run.cancel().catch(showFailure));
+instead(byId("remove"), "click", () => removeShown().catch(showFailure));
+instead(byId("exports"), "click", ({ target }) => shown.view.export(target.dataset).catch(showFailure));
+addEventListener("beforeunload", (event) => {
+  // The browser asks first where this tab holds the only copy.
+  if (shown && (!shown.isKeeping || shown.view.setback) && shown.view.result.pages.size) event.preventDefault();
 });
-instead(byId("exports"), "click", async ({ target: { dataset } }) => {
-  if (dataset.copy) await copy(result.text(dataset.copy));
-  if (dataset.download) download(await result.file(dataset.download));
-});
-instead(document, "dragover", () => document.body.classList.add("is-dragging"));
-instead(document, "dragleave", () => document.body.classList.remove("is-dragging"));
-instead(document, "drop", ({ dataTransfer }) => {
-  document.body.classList.remove("is-dragging");
-  choose([...dataTransfer.files]);
-});
-document.addEventListener("paste", ({ clipboardData }) => choose([...clipboardData.files]));
+setInterval(() => showSilence(!server || sending || shown?.view.isRunning, shown?.view.setback), 500);
 connect();

@@ -1,27 +1,49 @@
 // The parsed pages, and the index above them.
 
+import { byId, dotted, element } from "./dom.js";
+import { moveFocus, pair } from "./highlight.js";
+import { original } from "./notices.js";
 import { blobOf } from "./result.js";
-import { words } from "./words.js";
+import { sentences, words } from "./words.js";
 
 // The one way from a string to markup. It is given only the server's HTML, in which a document's text is escaped.
 const serverHtml = window.trustedTypes?.createPolicy("blocks", { createHTML: (html) => html });
-const ARROW_STEPS = { ArrowDown: 1, ArrowUp: -1 };
 
-/** Strings among the children become text. */
-export function element(tag, properties, ...children) {
-  const made = Object.assign(document.createElement(tag), properties);
-  made.append(...children);
-  return made;
+function countUnsure(blocks) {
+  const holders = blocks.flatMap((block) => (block.cells?.length ? block.cells : [block]));
+  return holders.reduce((sum, { unsure = [] }) => sum + unsure.length, 0);
 }
 
 function provenance(block) {
-  const notes = [
+  const numUnsure = countUnsure([block]);
+  return dotted(
     words.types[block.type] ?? block.type,
     words.sources[block.source ?? "model"],
+    numUnsure && words.numUnsure(numUnsure),
     block.pages?.length > 1 && words.joined(block.pages),
     ...(block.corrections ?? []).map(({ was, now }) => `“${was}” → “${now}”`),
-  ];
-  return notes.filter(Boolean).join(" · ");
+  );
+}
+
+/** Who read how much of the page. It is also the key to the marks below. */
+function tally(blocks) {
+  const entries = Object.entries(words.readers).map(([reader, say]) => {
+    const count = blocks.filter((block) => block.reader === reader).length;
+    return count && element("span", { className: `by-${reader}` }, say(count));
+  });
+  const numUnsure = countUnsure(blocks);
+  return element("p", { className: "tally" }, ...entries, numUnsure && element("mark", {}, words.numUnsure(numUnsure)));
+}
+
+function verdict(page) {
+  const badge = words.badges[page.status];
+  const title = element("h3", {}, words.page(page.page), " ", badge && element("span", { className: "badge" }, badge));
+  const notes = Object.entries(words.notes).flatMap(([group, label]) =>
+    sentences(page, group).map(({ text, detail }) =>
+      element("div", { className: `note ${group}` }, element("b", {}, label), text, detail && original(detail)),
+    ),
+  );
+  return element("div", { className: "verdict" }, title, tally(page.blocks), ...notes);
 }
 
 /** Text from the file is a repair only where a finding of the page lies on it. */
@@ -40,80 +62,43 @@ function boxElement([left, top, right, bottom]) {
   return box;
 }
 
-/** Scrolls the image's frame alone: moving the window would take the text from under the pointer. */
-function reveal(box, frame) {
-  const isInView = box.offsetTop >= frame.scrollTop && box.offsetTop + box.offsetHeight <= frame.scrollTop + frame.clientHeight;
-  if (!isInView) frame.scrollTop = box.offsetTop - Math.max(frame.clientHeight - box.offsetHeight, 0) / 2;
-}
-
-/** Pointing at a block or at its box, or focusing the block, lights both. */
-function pair(block, box, frame) {
-  const light = () => {
-    for (const lit of document.querySelectorAll(".is-lit")) lit.classList.remove("is-lit");
-    for (const each of [block, box]) each.classList.add("is-lit");
-  };
-  const dim = () => {
-    if (document.activeElement !== block) for (const each of [block, box]) each.classList.remove("is-lit");
-  };
-  for (const type of ["pointerenter", "focus"]) {
-    block.addEventListener(type, () => {
-      light();
-      reveal(box, frame);
-    });
-  }
-  box.addEventListener("pointerenter", light);
-  box.addEventListener("click", () => block.focus());
-  box.addEventListener("pointerleave", dim);
-  block.addEventListener("pointerleave", dim);
-  block.addEventListener("blur", dim);
-}
-
-/** A page's blocks are one stop for Tab, and the arrows move between them. */
-function moveFocus(event) {
-  const step = ARROW_STEPS[event.key];
-  const blocks = [...event.currentTarget.children];
-  const current = event.target.closest(".block");
-  const next = step && blocks[blocks.indexOf(current) + step];
-  if (!next) return;
-  event.preventDefault();
-  next.focus();
+function blockElement(block, html, figure) {
+  const shown = element("div", { className: "block", tabIndex: -1, dir: "auto" });
+  shown.innerHTML = serverHtml?.createHTML(html) ?? html;
+  for (const link of shown.querySelectorAll("a")) link.target = "_blank";
+  for (const mark of shown.querySelectorAll("mark")) mark.title = words.unsure(mark.title.match(/\d+%/));
+  shown.prepend(element("small", {}, provenance(block)), figure ?? "");
+  return shown;
 }
 
 export class PageList {
-  #index = document.getElementById("index");
-  #list = document.getElementById("pages");
   #links = new Map();
   #urls = [];
 
   reset(numbers) {
     for (const url of this.#urls.splice(0)) URL.revokeObjectURL(url);
     this.#links = new Map(numbers.map((number) => [number, element("a", {}, String(number))]));
-    this.#index.replaceChildren(...this.#links.values());
-    this.#index.hidden = numbers.length < 2;
-    this.#index.ariaLabel = words.pages;
-    this.#list.replaceChildren();
+    Object.assign(byId("index"), { hidden: numbers.length < 2, ariaLabel: words.pages });
+    byId("index").replaceChildren(...this.#links.values());
+    byId("pages").replaceChildren();
   }
 
   /** Pages may come in any order. `figures` maps file names to blobs. */
   add(page, figures) {
-    const state = page.status;
-    const title = element("h3", {}, words.page(page.page));
-    if (words.badges[state]) title.append(" ", element("span", { className: "badge" }, words.badges[state]));
-    const note = (kind, label, text) =>
-      element("p", { className: `note is-${kind}` }, element("b", {}, label), element("span", { lang: "en" }, `This page ${text}`));
-    const article = element(
-      "article",
-      { id: `page-${page.page}`, className: `page is-${state}` },
-      title,
-      ...page.problems.map((text) => note("flagged", words.problem, text)),
-      ...page.repairs.map((text) => note("repaired", words.repair, text)),
-      this.#columns(page, figures),
-    );
+    const article = element("article", { id: `page-${page.page}` }, element("div"), this.#columns(page, figures));
     article.dataset.number = page.page;
-    const later = [...this.#list.children].find((other) => other.dataset.number > page.page);
-    this.#list.insertBefore(article, later ?? null);
-    const link = { href: `#${article.id}`, className: `is-${state}`, ariaLabel: title.textContent };
-    Object.assign(this.#links.get(page.page), link);
+    const later = [...byId("pages").children].find((other) => other.dataset.number > page.page);
+    byId("pages").insertBefore(article, later ?? null);
+    this.judge({ ...page, remarks: page.preview.remarks });
+  }
+
+  /** Shows the page's status and findings, which change if it fails as it is written. */
+  judge(page) {
+    const article = byId(`page-${page.page}`);
+    article.className = `page is-${page.status}`;
+    article.firstChild.replaceWith(verdict(page));
+    const ariaLabel = article.querySelector("h3").textContent;
+    Object.assign(this.#links.get(page.page), { href: `#${article.id}`, className: `is-${page.status}`, ariaLabel });
   }
 
   #image(blob, properties) {
@@ -122,30 +107,26 @@ export class PageList {
     return element("img", { loading: "lazy", draggable: false, ...properties, src });
   }
 
+  /** A page of a Word file, for one, has no image, and its text takes both columns. */
   #columns(page, figures) {
-    const { jpeg, width, height, html } = page.preview;
+    const { jpeg, width, height, html, boxes } = page.preview;
     const sheet = element("div", { className: "sheet" });
-    const frame = element("div", { className: "frame", hidden: !jpeg, tabIndex: -1 }, sheet);
     if (jpeg) sheet.append(this.#image(blobOf(jpeg, "image/jpeg"), { width, height, alt: words.page(page.page) }));
     const text = element("div", { role: "group", ariaLabel: words.blocks, onkeydown: moveFocus });
     for (const [position, block] of page.blocks.entries()) {
-      const shown = element("div", { className: "block", tabIndex: position ? -1 : 0, dir: "auto" });
-      shown.innerHTML = serverHtml?.createHTML(html[position]) ?? html[position];
-      // Following a link in this tab would lose the result.
-      for (const link of shown.querySelectorAll("a")) link.target = "_blank";
-      if (figures.has(block.file)) shown.prepend(this.#image(figures.get(block.file), { alt: words.types.figure }));
-      shown.prepend(element("small", {}, provenance(block)));
-      const box = block.box ? boxElement(block.box) : element("div", { hidden: true });
-      for (const each of [shown, box]) {
+      const figure = figures.has(block.file) ? this.#image(figures.get(block.file), { alt: words.types.figure }) : null;
+      const shown = text.appendChild(blockElement(block, html[position], figure));
+      const box = boxes[position] && sheet.appendChild(boxElement(boxes[position]));
+      if (box) pair(shown, box);
+      for (const each of [shown, box].filter(Boolean)) {
         each.dataset.type = block.type;
-        each.dataset.reader = block.reader;
+        each.classList.add(`by-${block.reader}`);
         each.classList.toggle("is-mended", isMended(block, page));
       }
-      pair(shown, box, frame);
-      text.append(shown);
-      sheet.append(box);
     }
-    if (!page.blocks.length) text.append(element("p", { className: "empty" }, words.empty));
-    return element("div", { className: "columns" }, frame, text);
+    if (page.blocks.length) text.firstChild.tabIndex = 0;
+    else text.append(element("p", { className: "empty" }, words.empty));
+    if (!jpeg) return text;
+    return element("div", { className: "columns" }, element("div", { className: "frame", tabIndex: -1 }, sheet), text);
   }
 }

@@ -1,25 +1,39 @@
-// What has come back of one document, and the files that can be made of it.
+// What has come back of one document, and the files that can be made of it with no server.
 
 import { zip } from "./zip.js";
+
+const MISSING = "is missing, since it has not been read";
 
 export function blobOf(base64, type) {
   return new Blob([Uint8Array.from(atob(base64), (character) => character.charCodeAt(0))], { type });
 }
 
+/** As the server writes it in a partial result. */
+function missingPage(page) {
+  const findings = [{ kind: "missing", box: null, values: {} }];
+  const markdown = `<!-- mmserve: page ${page} ${MISSING} -->`;
+  return { page, status: "failed", findings, problems: [MISSING], repairs: [], rotation: 0, blocks: [], markdown };
+}
+
 export class Result {
   isWhole = false;
-  pages = [];
-  figures = new Map();
+  pages = new Map(); // by number
+  figures = new Map(); // blobs, by file name
   #outputs = { markdown: "", json: "" };
 
-  constructor({ source, stem, pages }) {
+  constructor({ source, stem, num_pages, pages }) {
     this.source = source;
     this.stem = stem;
-    this.numWanted = pages.length;
+    this.numPages = num_pages;
+    this.wanted = pages;
   }
 
-  addPage({ event, preview, figures, ...page }) {
-    this.pages.push(page);
+  get missing() {
+    return this.wanted.filter((number) => !this.pages.has(number));
+  }
+
+  addPage({ event, preview, figures, drawn, ...page }) {
+    this.pages.set(page.page, page);
     for (const [name, base64] of Object.entries(figures)) this.figures.set(name, blobOf(base64, "image/png"));
   }
 
@@ -27,11 +41,11 @@ export class Result {
     this.#outputs[kind] += text;
   }
 
-  /** The server's own output, joined across pages; or, after a stop, the pages that had finished. */
+  /** The server's own output, joined across pages; or, until then, the finished pages and a mark for each other one. */
   text(kind) {
     if (this.isWhole) return this.#outputs[kind];
-    const pages = [...this.pages].sort((first, second) => first.page - second.page);
-    if (kind === "markdown") return pages.map((page) => `${page.markdown}\n`).join("\n");
+    const pages = this.wanted.map((number) => this.pages.get(number) ?? missingPage(number));
+    if (kind === "markdown") return `${pages.map((page) => page.markdown).filter(Boolean).join("\n\n")}\n`;
     return JSON.stringify({ version: 1, source: this.source, pages: pages.map(({ markdown, ...page }) => page) });
   }
 

@@ -1,123 +1,36 @@
-// All that the page says, in the first of the browser's languages that it knows.
+// Chooses the first of the browser's languages that the page knows, and makes sentences in it.
 
-const ENGLISH = {
-  model: "Model",
-  device: "Device",
-  key: "API key",
-  password: "The file’s password",
-  continue: "Continue",
-  invitation: "Drop a PDF or an image here, or paste a screenshot",
-  formats: "PDF, PNG, JPEG, TIFF or WebP. The server keeps nothing.",
-  choose: "Choose a file",
-  pages: "Pages",
-  read: "Read",
-  readAuto: "From the file where it can",
-  readModel: "Every page by the model",
-  prompt: "Prompt",
-  again: "Parse again",
-  cancel: "Cancel",
-  copy: "Copy",
-  copied: "Copied",
-  download: "Download",
-  zip: "Zip with figures",
-  firstOnly: "One file at a time: parsing the first",
-  sending: "Sending the file…",
-  stopped: "Stopped",
-  seconds: (count) => `${count} s`,
-  count: (done, total) => `${done} of ${total} ${total === 1 ? "page" : "pages"}`,
-  counts: { failed: (count) => `${count} failed`, flagged: (count) => `${count} flagged`, repaired: (count) => `${count} repaired` },
-  tokens: (count) => `${count} tokens`,
-  page: (number) => `Page ${number}`,
-  joined: (pages) => `joined across pages ${pages.join(", ")}`,
-  badges: { failed: "Failed", flagged: "Flagged", repaired: "Repaired" },
-  problem: "Check this page",
-  repair: "Repair",
-  empty: "Nothing was read on this page.",
-  blocks: "The page’s text; the arrow keys move between its blocks",
-  stages: { drawing: "drawing", preparing: "preparing", encoding: "encoding", writing: "writing", checking: "checking" },
-  sources: { model: "read by the model", reread: "read again by the model", text_layer: "from the PDF’s text layer" },
-  types: {
-    heading: "heading", text: "text", list_item: "list item", table: "table", formula: "formula", code: "code",
-    figure: "figure", caption: "caption", footnote: "footnote", header: "header", footer: "footer", markdown: "reply",
-  },
-  errors: {
-    needsKey: "This server needs an API key.",
-    needsPrompt: "This model cannot parse documents by itself. Write a prompt to send with each page, or serve a document model.",
-    needsModel: "This model takes no images, so it cannot parse documents. Start the server with a document model.",
-    unreachable: "The connection to the server failed. Check that it is running, and try again.",
-    damaged: "This file is damaged or empty. Export or download it again.",
-    encrypted: "This PDF is encrypted, and its password is missing or wrong.",
-    unsupported: "This kind of file cannot be parsed. Save it as a PDF or an image.",
-    too_large: "This file is past one of the server’s limits. Choose fewer pages, or make it smaller.",
-    400: "The server refused these options. Correct them, and parse again.",
-    401: "The server refused this API key. Check it, and enter it again.",
-    408: "The file took too long to send. Try a smaller one, or a faster connection.",
-    413: "This file is larger than the server accepts. Split it, or have the limit raised.",
-    429: "The server is full. Try again in a moment.",
-    503: "The server is not ready: its model is loading, or it is shutting down.",
-    other: "The server failed. Try again; its log has the cause.",
-  },
-};
+import { CHINESE, CHINESE_FINDINGS } from "./chinese.js";
+import { ENGLISH } from "./english.js";
 
-const CHINESE = {
-  model: "模型",
-  device: "设备",
-  key: "API 密钥",
-  password: "文件密码",
-  continue: "继续",
-  invitation: "将 PDF 或图片拖到这里，或直接粘贴截图",
-  formats: "支持 PDF、PNG、JPEG、TIFF 和 WebP。服务器不保存任何文件。",
-  choose: "选择文件",
-  pages: "页码",
-  read: "读取方式",
-  readAuto: "优先直接读取文件",
-  readModel: "每页都由模型识别",
-  prompt: "提示词",
-  again: "重新解析",
-  cancel: "取消",
-  copy: "复制",
-  copied: "已复制",
-  download: "下载",
-  zip: "压缩包（含插图）",
-  firstOnly: "一次只能解析一个文件，已选取第一个",
-  sending: "正在上传文件…",
-  stopped: "已停止",
-  seconds: (count) => `${count} 秒`,
-  count: (done, total) => `已完成 ${done} 页，共 ${total} 页`,
-  counts: { failed: (count) => `${count} 页失败`, flagged: (count) => `${count} 页存疑`, repaired: (count) => `${count} 页已修复` },
-  tokens: (count) => `${count} 个 token`,
-  page: (number) => `第 ${number} 页`,
-  joined: (pages) => `第 ${pages.join("、")} 页跨页合并`,
-  badges: { failed: "失败", flagged: "存疑", repaired: "已修复" },
-  problem: "请核对本页",
-  repair: "修复记录",
-  empty: "本页未识别出内容。",
-  blocks: "本页文字，可用方向键在各区块间移动",
-  stages: { drawing: "渲染中", preparing: "预处理中", encoding: "编码中", writing: "识别中", checking: "校验中" },
-  sources: { model: "由模型识别", reread: "由模型重新识别", text_layer: "取自 PDF 文本层" },
-  types: {
-    heading: "标题", text: "正文", list_item: "列表项", table: "表格", formula: "公式", code: "代码",
-    figure: "插图", caption: "图表标题", footnote: "脚注", header: "页眉", footer: "页脚", markdown: "模型回复",
-  },
-  errors: {
-    needsKey: "此服务器需要 API 密钥。",
-    needsPrompt: "当前模型本身不能解析文档。请填写随每页发送的提示词，或改用文档模型。",
-    needsModel: "当前模型不支持图像输入，无法解析文档。请改用文档模型启动服务。",
-    unreachable: "与服务器的连接失败。请确认服务正在运行，然后重试。",
-    damaged: "文件已损坏或内容为空。请重新导出或下载。",
-    encrypted: "此 PDF 已加密，密码未填写或不正确。",
-    unsupported: "无法解析此类文件。请另存为 PDF 或图片。",
-    too_large: "文件超出服务器的限制。请减少页数或缩小文件。",
-    400: "服务器不接受这些选项。请修改后重新解析。",
-    401: "API 密钥不正确。请核对后重新输入。",
-    408: "文件上传超时。请换用较小的文件或更快的网络。",
-    413: "文件大小超过服务器上限。请拆分文件或调高上限。",
-    429: "服务器繁忙，请稍后重试。",
-    503: "服务器尚未就绪：模型正在加载，或服务正在关闭。",
-    other: "服务器出错。请重试，具体原因见服务器日志。",
-  },
-};
+const MAX_LISTED_VALUES = 10;
 
-const isChinese = navigator.languages.find((tag) => /^(en|zh)\b/i.test(tag))?.startsWith("zh");
-export const language = isChinese ? "zh-CN" : "en";
-export const words = isChinese ? CHINESE : ENGLISH;
+export const isEnglish = !navigator.languages.find((tag) => /^(en|zh)\b/i.test(tag))?.startsWith("zh");
+export const language = isEnglish ? "en" : "zh-CN";
+export const words = isEnglish ? ENGLISH : CHINESE;
+
+function fill(template, valueOf) {
+  return template.replace(/\{(\w+)\}/g, (_, name) => valueOf(name));
+}
+
+export function duration(total) {
+  const counts = { hours: total / 3600, minutes: (total / 60) % 60, seconds: Math.ceil(total) % 60 };
+  const parts = Object.entries(counts).filter(([, count]) => count >= 1);
+  return parts.map(([unit, count]) => `${Math.floor(count)} ${words.units[unit]}`).join(" ");
+}
+
+export function explain({ reason, param, code, values }) {
+  const { errors } = words;
+  return fill(errors[reason] ?? errors[param] ?? errors[code] ?? errors.other, (name) => values[name]);
+}
+
+/** Of a page's `problems`, `repairs` or `remarks`. A `detail` is the cause of a failure, which only the server can word. */
+export function sentences(page, group) {
+  if (isEnglish) return (page[group] ?? []).map((text) => ({ text: `This page ${text}` }));
+  return Object.entries(CHINESE_FINDINGS[group]).flatMap(([kind, template]) => {
+    const found = page.findings.filter((finding) => finding.kind === kind);
+    const listed = (name) => [...new Set(found.map(({ values }) => values[name]))].slice(0, MAX_LISTED_VALUES).join("、");
+    const text = fill(template, (name) => (name === "count" ? found.length : listed(name)));
+    return found.length ? [{ text, detail: listed("reason") }] : [];
+  });
+}

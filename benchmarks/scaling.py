@@ -1,17 +1,21 @@
-"""How the CPU time of each stage grows with a document's pages and a table's links. No model runs.
+"""How the CPU time of each stage grows with a document's pages, a table's links and a folder's files. No model runs.
 
-    python -m benchmarks.scaling [--pages 200] [--links 100]
+    python -m benchmarks.scaling [--pages 200] [--links 100] [--files 1000]
 
 Each document is also made at ten times that size. `--read auto` pays for draw, plan and an output; `--read model` pays
-for draw, links and an output, here on the plan's own text with its links taken off.
+for draw, links and an output, here on the plan's own text with its links taken off. The folder holds tiny text
+files. It is parsed once, and then again, unchanged, in this process, so that Python's start does not flatter the ratio.
 """
 
 import argparse
 import gc
+import io
+import sys
 import tempfile
 import time
 from collections import Counter
 from collections.abc import Callable
+from contextlib import redirect_stderr
 from functools import partial
 from pathlib import Path
 from typing import TypeVar
@@ -22,6 +26,7 @@ from pypdf import PdfWriter
 from pypdf.annotations import Link
 from pypdf.generic import DecodedStreamObject, DictionaryObject, NameObject
 
+from mmserve.cli.main import main as mmserve
 from mmserve.documents.model import Block, Reading, Source
 from mmserve.documents.parsed import ParsedDocument, ParsedPage
 from mmserve.documents.plan.planner import plan_page
@@ -106,6 +111,23 @@ def run(pages: int, rows: int, columns: int) -> Counter[str]:
         return measure(path, pages * rows * columns)
 
 
+def rerun(num_files: int) -> Counter[str]:
+    with tempfile.TemporaryDirectory() as folder:
+        for number in range(num_files):
+            path = Path(folder, "in", str(number // 100), f"{number}.txt")
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.write_text(f"Note {number}.")
+        spent: Counter[str] = Counter()
+        for stage in ("first run, without its children", "second run"):
+            start = time.process_time_ns()
+            with redirect_stderr(io.StringIO()) as said:
+                status = mmserve(["parse", f"{folder}/in", "-o", f"{folder}/out"])
+            spent[stage] = time.process_time_ns() - start
+    if status or f"{num_files} up to date" not in said.getvalue() or "torch" in sys.modules:
+        raise SystemExit(f"the second run did more than check its files: {said.getvalue()[-300:]}")
+    return spent
+
+
 def compare(title: str, small: Counter[str], large: Counter[str]) -> None:
     print(f"{title:34}{'CPU ms':>8}{'x 10':>10}{'ratio':>8}")
     for stage, nanoseconds in small.items():
@@ -119,10 +141,16 @@ def main() -> None:
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     parser.add_argument("--pages", type=int, default=200, help="0 leaves this document out")
-    parser.add_argument("--links", type=int, default=100, help="a multiple of ten")
+    parser.add_argument("--links", type=int, default=100, help="a multiple of ten; 0 leaves this table out")
+    parser.add_argument("--files", type=int, default=1000, help="0 leaves the folder out")
     args = parser.parse_args()
-    run(1, 3, 2)  # imports and caches
-    compare(f"a table of {args.links} links", run(1, args.links // 10, 10), run(1, args.links, 10))
+    if args.files:
+        rerun(1)  # imports and caches
+        compare(f"a folder of {args.files} files", rerun(args.files), rerun(10 * args.files))
+    if args.links or args.pages:
+        run(1, 3, 2)
+    if args.links:
+        compare(f"a table of {args.links} links", run(1, args.links // 10, 10), run(1, args.links, 10))
     if args.pages:
         compare(f"a table over {args.pages} pages", run(args.pages, 3, 2), run(10 * args.pages, 3, 2))
 

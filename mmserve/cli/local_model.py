@@ -112,6 +112,7 @@ class LazyModel:
             fingerprint=[stamps, dtype, config.load_format, *extras],
             earlier_fingerprint=[stamps, "auto", config.load_format] if is_as_at_first else None,
             limits=str([config.max_model_len, config.kv_cache_tokens, config.loop_guard]),
+            checkpoint=await self._folder(),
         )
 
     async def _start(self) -> LocalModel:

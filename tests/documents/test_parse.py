@@ -313,8 +313,12 @@ def test_changed_weights_are_noticed(tiny_vlm, tmp_path, capsys):
         assert cli.main([*map(str, arguments), "--device", "cpu", "--extra-body", ends_at_once]) == 0
         return capsys.readouterr().err
 
-    assert "0 kept" in summary() and "1 kept" in summary()
-    (folder / "model.safetensors").touch()
+    assert "0 kept" in summary()
+    (folder / "model.safetensors").touch()  # as a copy or a new download does
+    assert "1 kept" in summary()
+    with (folder / "model.safetensors").open("r+b") as weights:
+        weights.seek(-4, 2)
+        weights.write(bytes([1, 0, 0, 0]))
     assert "0 kept" in summary()
 
 

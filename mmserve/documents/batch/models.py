@@ -1,8 +1,9 @@
 """The model that a run uses. Nothing is fetched, imported or loaded for it until a page needs that."""
 
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
+from pathlib import Path
 
 from mmserve.documents.batch.settings import RunConfig
 from mmserve.documents.read.client import ChatModel
@@ -11,9 +12,12 @@ from mmserve.documents.read.markups import ModelHints
 
 @dataclass(frozen=True, kw_only=True)
 class ModelIdentity:
-    fingerprint: object  # JSON that changes when the model's replies might
+    fingerprint: Sequence[object]  # JSON that changes when the model's replies might
     earlier_fingerprint: object = None  # what an earlier release stored for the same model, if that differs
     limits: str = ""  # the settings that decide only where a reply is cut off
+    checkpoint: Path | None = (
+        None  # of a local model, whose fingerprint starts with the stamps of these files
+    )
 
 
 @dataclass(frozen=True, kw_only=True)

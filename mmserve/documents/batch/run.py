@@ -7,6 +7,7 @@ from pathlib import Path
 
 from mmserve.config import EngineConfig
 from mmserve.documents.assembler import make_writers
+from mmserve.documents.batch.checkpoints import KnownModel
 from mmserve.documents.batch.inventory import Inventory
 from mmserve.documents.batch.job import DocumentJob, Job, StoredTranscript
 from mmserve.documents.batch.manifest import MANIFEST
@@ -68,7 +69,6 @@ class ParseRun:
         """True if every page of every document came out complete."""
         config = self._config
         is_finished = False
-        self._source = source
         markup = choose_markup(self._options.markup, self._options.prompt, source.hints)
         for found, (reason, notice) in self._sources.skipped.items():
             if notice is Notice.EXIT_CODE:
@@ -81,6 +81,7 @@ class ParseRun:
             LayoutModel(self._engine_config) as layout,
         ):
             self._reader = PageReader(source.model, markup, self._options, layout=layout)
+            self._model = KnownModel(source, self._store)
             self._inventory = Inventory(self._store)
             self._outputs = OutputFolder(self._store, self._inventory, self._progress.say)
             try:
@@ -161,7 +162,7 @@ class ParseRun:
             numbers=numbers,
             outputs=self._output_options,
             store=self._store,
-            identify=self._source.identify,
+            identify=self._model.identify,
             settings=settings,
             read=options.read,
         )

@@ -101,6 +101,20 @@ class Store:
                     [old, new, old],
                 )
 
+    def first_stamps(self, stamps: str) -> str | None:
+        """The earliest that are known for a checkpoint with the same contents."""
+        self._db.execute("CREATE TABLE IF NOT EXISTS checkpoints (stamps TEXT PRIMARY KEY, contents TEXT)")
+        rows = self._db.execute(
+            "SELECT stamps FROM checkpoints WHERE contents = (SELECT contents FROM checkpoints WHERE stamps = ?) "
+            "ORDER BY rowid",
+            [stamps],
+        ).fetchall()
+        return str(rows[0][0]) if rows else None
+
+    def add_stamps(self, stamps: str, contents: str) -> None:
+        with self.transaction():
+            self._db.execute("INSERT OR IGNORE INTO checkpoints VALUES (?, ?)", [stamps, contents])
+
     def keep_only(self, keys: Collection[str]) -> int:
         """Deletes all other pages, and gives their space back. Returns their count."""
         unwanted = {row[0] for row in self._db.execute("SELECT DISTINCT key FROM replies")}.difference(keys)

@@ -157,9 +157,10 @@ def paced(
             yield Rig(server, meter)
 
 
-def stream(model: str, *flags: str) -> dict[str, float]:
+def stream(model: str, *flags: str, **options: Any) -> dict[str, float]:
     with paced(model, *flags) as rig:
-        return rig.one_stream(page_request(model, 0, REPORT_OPTIONS), 300 if "--no-graphs" in flags else 1000)
+        body = page_request(model, 0, REPORT_OPTIONS | options)
+        return rig.one_stream(body, 300 if "--no-graphs" in flags else 1000)
 
 
 def pages(model: str, *flags: str, command: list[str] = MMSERVE, **options: Any) -> dict[str, float]:
@@ -190,10 +191,12 @@ def first_pass(model: str, *flags: str) -> dict[str, float]:
 
 SCENARIOS = {
     "stream": stream,
+    "stream-logprobs": lambda model, *flags: stream(model, *flags, logprobs=True),
     "stream-updated": lambda model, *flags: stream(model, "--decode-graphs", "updated", *flags),
     "stream-no-graphs": lambda model, *flags: stream(model, "--no-graphs", *flags),
     "pages": pages,
     "pages-streamed": lambda model, *flags: pages(model, *flags, stream=True),
+    "pages-logprobs": lambda model, *flags: pages(model, *flags, logprobs=True),
     "pages-no-overlap": lambda model, *flags: pages(model, "--no-overlap", *flags),
     "pages-serial": lambda model, *flags: pages(
         model, "--no-overlap", *flags, command=[sys.executable, "-m", "benchmarks.paced_serial"]

@@ -90,11 +90,13 @@ class SamplerBuffers:
     scores: Tensor  # [places * V + 1] float32: after penalties, bans and masks
     masks: Tensor  # [places, V / 8 rounded up] uint8: a bit for each token, set if it may be chosen
     tokens: Tensor  # [places] int64
+    log_sums: Tensor  # [places] float32: a logit less this is a log-probability
+    logprobs: Tensor  # [places or more] float32: of the tokens
 
 
 class CompiledStep(Protocol):
     def __call__(self, *, adjust: bool, constrain: bool) -> None:
-        """From the staged tokens to the chosen ones.
+        """From the staged tokens to the chosen ones and their log-probabilities.
 
         `adjust` is False if no row has penalties or a bias, and `constrain` if none has a mask.
         """

@@ -1,13 +1,16 @@
 """Token ids to text, as they arrive, with stop strings."""
 
 import re
+from collections.abc import Callable
+from functools import partial
+from itertools import repeat
 from typing import Any
 
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 
 from mmserve.frontend.repetition import LoopGuard
 from mmserve.request import Delta, Logprob, Options, Usage
-from mmserve.runtime.protocol import Progress, RawLogprobs
+from mmserve.runtime.protocol import Progress
 
 INCOMPLETE = "\N{REPLACEMENT CHARACTER}"
 # Bounds the work on a run of invalid bytes, of which only the last few can still become a character.
@@ -113,9 +116,13 @@ class OutputProcessor:
         context: list[int],
         *,
         loop_guard: bool = False,
+        spell: Callable[[int], bytes] | None = None,
     ) -> None:
-        """`context` is the end of a prompt that the reply continues, so that a leading space is kept."""
-        self._tokenizer = tokenizer
+        """`context` is the end of a prompt that the reply continues, so that a leading space is kept.
+
+        `spell` is `token_bytes` with a cache that requests share.
+        """
+        self._spell = spell or partial(token_bytes, tokenizer)
         self._options = options
         self._num_prompt_tokens = num_prompt_tokens
         self._detokenizer = Detokenizer(
@@ -148,10 +155,7 @@ class OutputProcessor:
         self._num_tokens += len(tokens)
         delta = Delta(text, tokens, finish_reason=reason)
         if self._options.logprobs:
-            scores = [score for step in progress for score in step.logprobs]
-            delta.logprobs = [
-                self._logprob(token, score) for token, score in zip(tokens, scores, strict=False)
-            ]
+            delta.logprobs = self._logprobs(progress)[: len(tokens)]
         if reason:
             predicted = progress[-1].predicted
             delta.usage = Usage(
@@ -175,9 +179,14 @@ class OutputProcessor:
             text += stops.push(self._detokenizer.push([], is_last=True), may_stop=True) + stops.flush()
         return text, count
 
-    def _logprob(self, token: int, score: RawLogprobs) -> Logprob:
+    def _logprobs(self, progress: list[Progress]) -> list[Logprob]:
         def entry(token: int, logprob: float, top: tuple[Logprob, ...] = ()) -> Logprob:
-            data = token_bytes(self._tokenizer, token)
-            return Logprob(token, data.decode(errors="replace"), logprob, top, token_bytes=data)
+            data = self._spell(token)
+            # Rounding can leave a certain token a hair above 0.
+            return Logprob(token, data.decode(errors="replace"), min(logprob, 0.0), top, data)
 
-        return entry(token, score.logprob, tuple(map(entry, score.top_tokens, score.top_logprobs)))
+        entries: list[Logprob] = []
+        for step in progress:
+            tops = [tuple(map(entry, *top)) for top in step.top] or repeat(())
+            entries += map(entry, step.tokens, step.logprobs, tops)
+        return entries

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from copy import copy
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 import msgspec
@@ -9,7 +10,7 @@ from PIL import Image
 
 from mmserve.config import EngineConfig
 from mmserve.errors import InvalidRequest, LoadError
-from mmserve.frontend.detokenizer import OutputProcessor
+from mmserve.frontend.detokenizer import OutputProcessor, token_bytes
 from mmserve.frontend.drafting import DrafterFactory
 from mmserve.frontend.grammars import GrammarCompiler
 from mmserve.frontend.messages import Source
@@ -41,6 +42,7 @@ class Preprocessor:
         self._config = config
         self._vocab_size = info.model.decoder.vocab_size
         self.tokenizer = info.model.tokenizer.backend_tokenizer
+        self._spell = cache(partial(token_bytes, self.tokenizer))
         self.prompts = PromptBuilder(info.model, self._max_model_len, config)
         self._drafters = DrafterFactory(self.tokenizer, self._vocab_size, self._max_model_len)
         self._eos_ids = frozenset(token for token in info.model.eos_ids if token < self._vocab_size)
@@ -125,6 +127,11 @@ class Preprocessor:
             awaits_images=bool(prompt.images),
         )
         output = OutputProcessor(
-            self.tokenizer, options, len(prompt.tokens), context, loop_guard=self._config.loop_guard
+            self.tokenizer,
+            options,
+            len(prompt.tokens),
+            context,
+            loop_guard=self._config.loop_guard,
+            spell=self._spell,
         )
         return PreparedChoice(EngineRequest(sequence, prompt, options), output)

@@ -16,7 +16,7 @@ from mmserve.errors import LoadError
 from mmserve.request import MAX_TOP_LOGPROBS
 from mmserve.runtime.limits import Limits
 from mmserve.runtime.program import CaptureError
-from mmserve.runtime.protocol import RawLogprobs
+from mmserve.runtime.protocol import TopLogprobs
 from mmserve.runtime.runner import Runner
 from mmserve.runtime.warmup import sample_request
 from mmserve.scheduling.blocks import SCRATCH_BLOCK
@@ -116,10 +116,10 @@ def replay_errors(runner: Runner, limits: Limits) -> dict[Operation, float]:
         runner.make_repeatable(len(plan.rows))
         runner.launch(plan).synchronize()
         if operation := runner.replayed:
-            replayed = runner.sampler.read_logprobs(0, num_places, MAX_TOP_LOGPROBS)
+            replayed = runner.sampler.read_top(0, num_places, MAX_TOP_LOGPROBS)
             runner.make_repeatable(len(plan.rows))
             runner.launch(plan, eagerly=True).synchronize()
-            expected = runner.sampler.read_logprobs(0, num_places, MAX_TOP_LOGPROBS)
+            expected = runner.sampler.read_top(0, num_places, MAX_TOP_LOGPROBS)
             errors[operation] += map(logprob_error, replayed, expected)
     runner.clear([SCRATCH_BLOCK, *blocks])
     return {operation: float(np.max(found)) for operation, found in errors.items()}
@@ -158,8 +158,8 @@ def covering_plans(runner: Runner, limits: Limits, blocks: list[int]) -> Iterato
             )
 
 
-def logprob_error(actual: RawLogprobs, expected: RawLogprobs) -> float:
-    found = dict(zip(actual.top_tokens, actual.top_logprobs, strict=True))
-    floor = np.min(actual.top_logprobs)  # a token that is missing from the best is at most this likely
-    found_logprobs = [found.get(token, floor) for token in expected.top_tokens]
-    return float(np.abs(np.subtract(found_logprobs, expected.top_logprobs)).max())
+def logprob_error(actual: TopLogprobs, expected: TopLogprobs) -> float:
+    found = dict(zip(actual.tokens, actual.logprobs, strict=True))
+    floor = np.min(actual.logprobs)  # a token that is missing from the best is at most this likely
+    found_logprobs = [found.get(token, floor) for token in expected.tokens]
+    return float(np.abs(np.subtract(found_logprobs, expected.logprobs)).max())

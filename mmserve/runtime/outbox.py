@@ -1,9 +1,9 @@
 """Gathers tokens on the device thread, since each delivery to the event loop takes the GIL from it."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
-from mmserve.runtime.protocol import PredictionUse, Progress, RawLogprobs
+from mmserve.runtime.protocol import PredictionUse, Progress, TopLogprobs
 from mmserve.scheduling.sequence import Sequence
 
 
@@ -18,12 +18,19 @@ class Outbox:
         self._due = 0.0
 
     def add(
-        self, sequence: Sequence, tokens: list[int], logprobs: list[RawLogprobs] | None, *, is_first: bool
+        self,
+        sequence: Sequence,
+        tokens: list[int],
+        logprobs: Iterable[float],
+        top: Iterable[TopLogprobs],
+        *,
+        is_first: bool,
     ) -> None:
         if (progress := self._delayed.get(sequence.id)) is None:
             progress = self._delayed[sequence.id] = Progress(sequence.id, [])
         progress.tokens += tokens
-        progress.logprobs += logprobs or ()
+        progress.logprobs += logprobs
+        progress.top += top
         progress.predicted = PredictionUse(accepted=sequence.num_accepted, rejected=sequence.num_rejected)
         if is_first or sequence.finish_reason:
             progress.finish_reason = sequence.finish_reason

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from mmserve.backends.base import Tuning
 from mmserve.runtime.outbox import Outbox
-from mmserve.runtime.protocol import EngineRequest, Progress, RawLogprobs
+from mmserve.runtime.protocol import EngineRequest, Progress, TopLogprobs
 from mmserve.runtime.runner import Runner
 from mmserve.runtime.sampler import NOT_A_NUMBER
 from mmserve.runtime.timeline import Timeline
@@ -36,6 +36,7 @@ class Step:
     # These are set once it is done.
     ended: float = 0.0
     chosen: list[list[int]] = field(default_factory=list)  # [entry][place]
+    logprobs: list[float] = field(default_factory=list)  # by place, if some row wants them
 
     @property
     def seconds(self) -> float:
@@ -50,7 +51,7 @@ class Step:
 class Result:
     step: Step
     committed: list[Accepted]
-    logprobs: dict[int, list[RawLogprobs]]  # by entry
+    top: dict[int, list[TopLogprobs]]  # by entry
 
 
 class Pipeline:
@@ -159,8 +160,8 @@ class Pipeline:
         if not next_step.plan.rows:
             return None
         self._runner.anticipate(next_step.plan)
-        if not self._runner.sampler.scoring_rows.isdisjoint(running.plan.rows):
-            return None  # the next launch would overwrite log-probabilities that have not been read
+        if not self._runner.sampler.ranking_rows.isdisjoint(running.plan.rows):
+            return None  # the next launch would overwrite likeliest tokens that have not been read
         return next_step if self._scheduler.allows(next_step) else None
 
     def _launch(self, selection: Selection, plan: Plan, uncommitted: Step | None = None) -> None:
@@ -188,7 +189,10 @@ class Pipeline:
             step.ended = time.perf_counter()
             self._timeline.trace.add(HOST, "wait", waiting_since, step.ended)
             self._note_device_state()
-            step.chosen = self._runner.sampler.read_tokens(step.plan)
+            sampler = self._runner.sampler
+            step.chosen = sampler.read_tokens(step.plan)
+            if not sampler.scoring_rows.isdisjoint(step.plan.rows):
+                step.logprobs = sampler.read_logprobs(step.plan)
         return step
 
     def _commit(self, step: Step | None) -> None:
@@ -200,14 +204,12 @@ class Pipeline:
         if not step.is_finite:
             self._fail_not_finite(step)
         committed = self._scheduler.commit(step.selection, plan, step.chosen, step.seconds)
-        logprobs = {}
-        if not sampler.scoring_rows.isdisjoint(plan.rows):
+        top = {}
+        if not sampler.ranking_rows.isdisjoint(plan.rows):
             for entry, sequence, tokens in committed:
-                if (options := self._requests[sequence.id].options).logprobs:
-                    logprobs[entry] = sampler.read_logprobs(
-                        entry * plan.width, len(tokens), options.top_logprobs
-                    )
-        self._result = Result(step, committed, logprobs)
+                if num_top := self._requests[sequence.id].options.top_logprobs:
+                    top[entry] = sampler.read_top(entry * plan.width, len(tokens), num_top)
+        self._result = Result(step, committed, top)
 
     def _fail_not_finite(self, step: Step) -> None:
         for sequence, blocks, tokens in zip(
@@ -262,7 +264,11 @@ class Pipeline:
                 if (grammar := sequence.rules.grammar) and grammar.error:
                     self._fail(sequence.id, GRAMMAR_FAILED.format(grammar.error))
                     continue
-                self._outbox.add(sequence, tokens, result.logprobs.get(entry), is_first=not is_decode)
+                first = entry * result.step.plan.width
+                logprobs = result.step.logprobs[first : first + len(tokens)]
+                self._outbox.add(
+                    sequence, tokens, logprobs, result.top.get(entry, ()), is_first=not is_decode
+                )
                 if sequence.finish_reason:
                     del self._requests[sequence.id]
             if is_decode:

@@ -44,7 +44,7 @@ class Program:
     forward: Part
     constrain: Part
     sample: Part
-    score: Part
+    rank: Part
     # By KV capacity, the graphs that replace a decode step's `forward`.
     masked: dict[int, Part] = field(default_factory=dict)
     # Fills a prefill graph's input, after the upload. It is eager, since embeddings lie at changing addresses.

@@ -12,10 +12,11 @@ from mmserve.scheduling.sequence import Sequence
 from mmserve_vision.tower import PreparedImage
 
 
-class RawLogprobs(NamedTuple):
-    logprob: float  # of the chosen token
-    top_tokens: list[int]
-    top_logprobs: list[float]
+class TopLogprobs(NamedTuple):
+    """The likeliest tokens at one place."""
+
+    tokens: list[int]
+    logprobs: list[float]
 
 
 class PredictionUse(NamedTuple):
@@ -63,7 +64,8 @@ class Progress:
 
     request_id: int
     tokens: list[int]
-    logprobs: list[RawLogprobs] = field(default_factory=list)
+    logprobs: list[float] = field(default_factory=list)  # of each token, if some row of its step asked
     finish_reason: FinishReason | None = None
     error: str | None = None
     predicted: PredictionUse = field(default_factory=PredictionUse)  # since the request began
+    top: list[TopLogprobs] = field(default_factory=list)  # for each token, if the request asks

@@ -130,9 +130,9 @@ class Runner:
         has_sampled = is_one_call and not extra_bans
         if not (has_sampled or sampler.sampling_rows.isdisjoint(plan.rows)):
             program.sample.launch(lengths, eagerly=eagerly)
-        if with_logprobs := not sampler.scoring_rows.isdisjoint(plan.rows):
-            program.score.launch(lengths, eagerly=eagerly)
-        sampler.download(with_logprobs=with_logprobs)
+        if with_top := not sampler.ranking_rows.isdisjoint(plan.rows):
+            program.rank.launch(lengths, eagerly=eagerly)
+        sampler.download(with_top=with_top)
         return self._backend.record_event()
 
     def _stage_decode(self, plan: Plan) -> Program:
@@ -182,7 +182,7 @@ class Runner:
             forward=Part(forward),
             constrain=Part(partial(self.sampler.constrain, staging)),
             sample=Part(partial(self.sampler.sample, staging)),
-            score=Part(partial(self.sampler.score, staging)),
+            rank=Part(partial(self.sampler.rank, staging)),
         )
 
     def _decode_program(self, num_rows: int, width: int) -> Program:
@@ -217,7 +217,7 @@ class Runner:
         self._upload_padding(program)
         program.constrain = program.constrain.captured(backend)
         program.sample = program.sample.captured(backend)
-        program.score = program.score.captured(backend)
+        program.rank = program.rank.captured(backend)
         if backend.captures(Operation.DECODE_ATTENTION):
             program.forward = program.forward.captured(backend, Operation.DECODE_ATTENTION)
         is_masked = backend.captures(Operation.MASKED_DECODE)

@@ -1,7 +1,7 @@
 """Logits to tokens, on the device, with different options in each row.
 
-`choose` is the whole of a greedy step. `constrain`, `sample` and `score` follow it only when a row needs them.
-All four read a staged step and write fixed buffers, so each can be captured.
+`choose` is the whole of a greedy step, with the token's log-probability. `constrain`, `sample` and `rank` follow it
+only when a row needs them. All four read a staged step and write fixed buffers, so each can be captured.
 """
 
 import math
@@ -15,7 +15,7 @@ from torch import Tensor
 from mmserve.backends.base import Backend
 from mmserve.backends.step import RowSettings, SamplerBuffers
 from mmserve.request import MAX_TOP_LOGPROBS, Options
-from mmserve.runtime.protocol import EngineRequest, RawLogprobs
+from mmserve.runtime.protocol import EngineRequest, TopLogprobs
 from mmserve.runtime.staging import Fields, Staging
 from mmserve.scheduling.masks import mask_size
 from mmserve.scheduling.plan import MAX_WIDTH, Plan
@@ -60,7 +60,8 @@ class Sampler:
         self._seeds = np.zeros(max_rows + 1, np.uint64)
         self.adjusting_rows: set[int] = set()
         self.sampling_rows: set[int] = set()
-        self.scoring_rows: set[int] = set()
+        self.scoring_rows: set[int] = set()  # those that want their tokens' log-probabilities
+        self.ranking_rows: set[int] = set()  # those that want the likeliest tokens too
         self._biased_rows: set[int] = set()
 
         def zeros(*shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
@@ -79,11 +80,16 @@ class Sampler:
         self._allow_all = b"\xff" * mask_size(vocab_size)
         self._bit_values = backend.upload(torch.tensor([1 << bit for bit in range(8)], dtype=torch.uint8))
         self._num_top = min(MAX_TOP_LOGPROBS, vocab_size)
-        self._tokens = zeros(max_places, dtype=torch.int64)
-        self._logprobs = zeros(max_places, 1 + 2 * self._num_top)  # chosen, top ids, top values
-        self._host_tokens = backend.host_buffer(self._tokens.shape, torch.int64)
-        self._token_array = self._host_tokens.numpy()
-        self._host_logprobs = backend.host_buffer(self._logprobs.shape, torch.float32)
+        self._log_sums = zeros(max_places)
+        # The tokens and then their log-probabilities share a buffer, so that one copy brings both.
+        self._results = zeros(max_places + math.ceil(max_places / 2), dtype=torch.int64)
+        self._host_results = backend.host_buffer(self._results.shape, torch.int64)
+        self._tokens = self._results[:max_places]
+        self._logprobs = self._results[max_places:].view(torch.float32)
+        self._token_array = self._host_results.numpy()[:max_places]
+        self._logprob_array = self._host_results.numpy()[max_places:].view(np.float32)
+        self._top = zeros(max_places, 2 * self._num_top)  # ids, then log-probabilities
+        self._host_top = backend.host_buffer(self._top.shape, torch.float32)
 
     @property
     def buffers(self) -> SamplerBuffers:
@@ -95,6 +101,8 @@ class Sampler:
             scores=self._scores,
             masks=self._masks,
             tokens=self._tokens,
+            log_sums=self._log_sums,
+            logprobs=self._logprobs,
         )
 
     def open_row(self, row: int, request: EngineRequest) -> None:
@@ -118,6 +126,7 @@ class Sampler:
             (self.adjusting_rows, options.adjusts_logits),
             (self.sampling_rows, not options.is_greedy),
             (self.scoring_rows, options.logprobs),
+            (self.ranking_rows, bool(options.top_logprobs)),
             (self._biased_rows, bool(options.logit_bias)),
         ):
             (rows.add if is_member else rows.discard)(row)
@@ -166,6 +175,9 @@ class Sampler:
     def choose(self, logits: Tensor, staging: Staging, *, adjust: bool) -> None:
         """logits: [B * W, vocabulary]. `adjust` may be False if no row has penalties or a bias."""
         self._logits[: len(logits)].copy_(logits)
+        # `log_softmax` is one operator, where `logsumexp` is several.
+        first_logprobs = logits.log_softmax(-1, dtype=torch.float32)[:, 0]
+        torch.sub(logits[:, 0], first_logprobs, out=self._log_sums[: len(logits)])
         scores = self._scores_of(staging)
         scores.copy_(logits.view_as(scores))
         if adjust:
@@ -201,7 +213,14 @@ class Sampler:
         best = self._backend.argmax(self._scores_of(staging).flatten(0, 1))
         # A sum is NaN or infinite if any term is; whether `max` passes a NaN on varies by device.
         is_finite = self._logits[: len(best)].sum(-1, dtype=torch.float32).abs() < math.inf
-        self._tokens[: len(best)].copy_(torch.where(is_finite, best, NOT_A_NUMBER))
+        self._pick(torch.where(is_finite, best, NOT_A_NUMBER))
+
+    def _pick(self, tokens: Tensor) -> None:
+        """tokens: [B * W]."""
+        num_places = len(tokens)
+        self._tokens[:num_places].copy_(tokens)
+        logits = self._logits[:num_places].gather(1, tokens.clamp(min=0)[:, None])[:, 0]
+        torch.sub(logits, self._log_sums[:num_places], out=self._logprobs[:num_places])
 
     def constrain(self, staging: Staging) -> None:
         """Picks again, among the tokens that the masks allow."""
@@ -209,7 +228,7 @@ class Sampler:
         bits = self._masks[: len(scores), :, None] & self._bit_values  # [B * W, bytes, 8]
         scores.masked_fill_(bits.flatten(1)[:, : self.vocab_size] == 0, -math.inf)
         tokens = self._tokens[: len(scores)]
-        tokens.copy_(torch.where(tokens == NOT_A_NUMBER, tokens, self._backend.argmax(scores)))
+        self._pick(torch.where(tokens == NOT_A_NUMBER, tokens, self._backend.argmax(scores)))
 
     def sample(self, staging: Staging) -> None:
         """Filters by a probability floor and inverts the CDF in vocabulary order, so nothing is scattered."""
@@ -229,7 +248,7 @@ class Sampler:
         sampled = torch.where(is_past, self._vocabulary, self.vocab_size).amin(-1)  # [B, W]
         tokens = self._tokens[: sampled.numel()].view_as(sampled)
         applies = (temperature[:, 0] > 0) & (tokens != NOT_A_NUMBER) & (sampled < self.vocab_size)
-        tokens.copy_(torch.where(applies, sampled, tokens))
+        self._pick(torch.where(applies, sampled, tokens).flatten())
 
     def _num_to_rank(self, staging: Staging) -> int:
         """The largest `top_k` of a row that samples. A graph serves any options, so it ranks every token."""
@@ -238,38 +257,36 @@ class Sampler:
         settings = RowSettings(*staging.host["settings"])
         return int(settings.top_k[settings.temperature > 0].max(initial=1))
 
-    def score(self, staging: Staging) -> None:
+    def rank(self, staging: Staging) -> None:
         num_places = staging.device["uniforms"].numel()
-        logprobs = self._logits[:num_places].float().log_softmax(-1)
-        chosen = logprobs.gather(1, self._tokens[:num_places, None].clamp(min=0))
-        top = logprobs.topk(self._num_top)
-        torch.cat([chosen, top.indices.float(), top.values], dim=1, out=self._logprobs[:num_places])
+        top = (self._logits[:num_places] - self._log_sums[:num_places, None]).topk(self._num_top)
+        torch.cat([top.indices.float(), top.values], dim=1, out=self._top[:num_places])
 
     def _scores_of(self, staging: Staging) -> Tensor:
         num_rows, width, _ = staging.device["uniforms"].shape
         return self._scores[: num_rows * width * self.vocab_size].view(num_rows, width, -1)
 
-    def download(self, *, with_logprobs: bool) -> None:
-        self._host_tokens.copy_(self._tokens, non_blocking=True)
-        if with_logprobs:
-            self._host_logprobs.copy_(self._logprobs, non_blocking=True)
+    def download(self, *, with_top: bool) -> None:
+        self._host_results.copy_(self._results, non_blocking=True)
+        if with_top:
+            self._host_top.copy_(self._top, non_blocking=True)
 
     def read_tokens(self, plan: Plan) -> list[list[int]]:
-        """[entry, place]. Like `read_logprobs`, valid from the end of a step to the next launch."""
+        """[entry, place]. Like the two below, valid from the end of a step to the next launch."""
         tokens: list[list[int]] = (
             self._token_array[: len(plan.rows) * plan.width].reshape(-1, plan.width).tolist()
         )
         return tokens
 
-    def read_logprobs(self, first_place: int, count: int, num_top: int) -> list[RawLogprobs]:
-        ids = 1
-        values = 1 + self._num_top
+    def read_logprobs(self, plan: Plan) -> list[float]:
+        """[place]"""
+        logprobs: list[float] = self._logprob_array[: len(plan.rows) * plan.width].tolist()
+        return logprobs
+
+    def read_top(self, first_place: int, count: int, num_top: int) -> list[TopLogprobs]:
+        values = self._num_top
         num_top = min(num_top, self._num_top)
         return [
-            RawLogprobs(
-                logprob=place[0],
-                top_tokens=[int(token) for token in place[ids : ids + num_top]],
-                top_logprobs=place[values : values + num_top],
-            )
-            for place in self._host_logprobs.numpy()[first_place : first_place + count].tolist()
+            TopLogprobs(tokens=list(map(int, place[:num_top])), logprobs=place[values : values + num_top])
+            for place in self._host_top.numpy()[first_place : first_place + count].tolist()
         ]

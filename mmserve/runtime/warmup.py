@@ -23,6 +23,7 @@ EVERY_OPTION = Options(
     presence_penalty=0.1,
     logit_bias={0: 1.0},
     logprobs=True,
+    top_logprobs=1,
 )
 
 

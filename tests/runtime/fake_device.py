@@ -114,7 +114,7 @@ class FakeRunner:
     """It is its own sampler. Like a card, it runs work in the order of launch."""
 
     replayed = None
-    scoring_rows = frozenset()
+    scoring_rows = ranking_rows = frozenset()
 
     def __init__(self, clock):
         self.sampler = self

@@ -72,6 +72,26 @@ async def test_same_output(engines, letters, options):
     assert empty.accepted_prediction_tokens == empty.rejected_prediction_tokens == 0
 
 
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"temperature": 0, "frequency_penalty": 0.2, "no_repeat_ngram_size": 3},
+        {"temperature": 1.5, "seed": 5},
+        {"temperature": 0, "guided_regex": "ABCDEFABC[A-F]{9}FED"},
+    ],
+)
+async def test_drafted_and_forced_tokens_have_the_logprobs_of_transformers(engines, letters, oracle, options):
+    options = {**options, "logit_bias": letters, "max_tokens": 20}
+    plain = await engines[1].chat(CHAT, **options, logprobs=True)
+    drafted = await engines[0].chat(CHAT, **options, logprobs=True, prediction=prediction(plain.text))
+    tokens = plain.token_ids
+    *_, logits = oracle.generate(CHAT, len(tokens), lambda _, __, output: tokens[len(output)])
+    expected = [row.log_softmax(-1)[token].item() for row, token in zip(logits, tokens, strict=True)]
+    assert drafted.usage.accepted_prediction_tokens > 0
+    for reply in (plain, drafted):
+        assert [item.logprob for item in reply.logprobs] == pytest.approx(expected, abs=2e-4)
+
+
 async def test_a_reply_ends_inside_a_draft_where_it_would_without(engines, letters, oracle):
     on, off = engines
     options = {"temperature": 2.0, "seed": 1, "logit_bias": letters}

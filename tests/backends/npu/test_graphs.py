@@ -80,7 +80,7 @@ async def test_a_decode_step_is_four_calls_and_a_wait(npu_engine, text_oracle, c
     async def calls(count):
         card.calls.clear()
         options = {"temperature": 0, "presence_penalty": 1, "ignore_eos": True, "logit_bias": {70: 100.0}}
-        await engine.chat(text(5), max_tokens=count, **options)
+        await engine.chat(text(5), max_tokens=count, logprobs=True, **options)
         return card.calls.copy()
 
     async with npu_engine(text_oracle.folder, drafts=False, decode_graphs=kind) as engine:

@@ -1,10 +1,13 @@
-// Logits to tokens: bias, penalties, bans, masks, and then the best token or a sampled one.
+// Logits to tokens: bias, penalties, bans, masks, and then the best token or a sampled one, with its
+// log-probability.
 // It follows runtime/sampler.py, which is its oracle.
 #include "internal.h"
 
 // Searches sum or compare this many values at once, and look at single ones only in the run that has the
 // answer.
 #define RUN 256
+// Added one by one to a sum near 1, more small probabilities than this would be lost to rounding.
+#define LONG_RUN 1024
 
 INLINE float penalise(const Choice *choice, int row, float score, float count, float in_prompt) {
     float factor = count + in_prompt > 0 ? choice->repetition_penalty[row] : 1;
@@ -151,6 +154,18 @@ static int sample(const Choice *choice, int place, const float *scores, int best
     return best;  // rounding has left a sliver beyond the last token
 }
 
+static float log_sum_exp(int count, const float *logits, float peak) {
+    double total = 0;
+    for (int start = 0; start < count; start += LONG_RUN) {
+        float sum = 0;
+        int end = min_int(count, start + LONG_RUN);
+#pragma omp simd reduction(+ : sum)
+        for (int token = start; token < end; token++) sum += power_of_2((logits[token] - peak) * LOG2_E);
+        total += sum;
+    }
+    return peak + log(total);
+}
+
 static void choose_place(const void *context, int place) {
     const Choice *choice = context;
     int size = choice->vocab_size;
@@ -158,8 +173,12 @@ static void choose_place(const void *context, int place) {
     const float *logits = choice->logits + start;
     float *scores = choice->scores + start;
     float sum = 0;  // NaN or infinite if any logit is
-#pragma omp simd reduction(+ : sum)
-    for (int token = 0; token < size; token++) sum += logits[token];
+    float peak = -INFINITY;
+#pragma omp simd reduction(+ : sum) reduction(max : peak)
+    for (int token = 0; token < size; token++) {
+        sum += logits[token];
+        peak = logits[token] > peak ? logits[token] : peak;
+    }
     if (!isfinite(sum)) {
         choice->tokens[place] = NOT_A_NUMBER;
         return;
@@ -174,7 +193,9 @@ static void choose_place(const void *context, int place) {
     if (choice->constrain) apply_mask(size, choice->masks + (int64_t)place * choice->mask_size, scores);
     int best = argmax(size, scores);
     bool samples = choice->temperature[place / choice->width] > 0 && isfinite(scores[best]);
-    choice->tokens[place] = samples ? sample(choice, place, scores, best) : best;
+    int token = choice->tokens[place] = samples ? sample(choice, place, scores, best) : best;
+    choice->log_sums[place] = log_sum_exp(size, logits, peak);
+    choice->logprobs[place] = logits[token] - choice->log_sums[place];
 }
 
 void choose(Team *team, const Choice *choice) {

@@ -150,7 +150,9 @@ typedef struct {
     float *logits;    // [rows * width, vocab_size]
     float *scores;    // the same
     float *scratch;   // twice that
-    int64_t *tokens;  // [rows * width]
+    int64_t *tokens;  // [rows * width], like the next two
+    float *log_sums;
+    float *logprobs;
 } Choice;
 
 // A whole decode step.

@@ -79,7 +79,8 @@ class Assembler:
         return final + self._joiner.finish() if self.is_finished else final
 
     async def _image(self, number: int, reading: Reading) -> Image | None:
-        if not self._needs_images or any(each.kind is Kind.NOT_DRAWN for each in reading.findings):
+        has_image = self._needs_images and self._document.is_drawn(number)
+        if not has_image or any(each.kind is Kind.NOT_DRAWN for each in reading.findings):
             return None
         try:
             return self._images.pop(number, None) or (await render_page(self._document, number)).image

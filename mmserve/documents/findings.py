@@ -32,6 +32,7 @@ class Kind(StrEnum):
     NUMBERS_DIFFER = auto()
     WORDS_DIFFER = auto()
     WRONG_CELL = auto()
+    ATTACHMENT_NOT_READ = auto()
 
     BLANK = auto()
     CUT_OFF_MENDED = auto()
@@ -43,6 +44,7 @@ class Kind(StrEnum):
     TABLE_REBUILT = auto()
     REORDERED = auto()
     MISSING_FONT = auto()
+    ENCODING_ASSUMED = auto()
 
     NO_CONFIDENCE = auto()
 
@@ -66,6 +68,11 @@ KINDS: dict[Kind, tuple[Status, str]] = {
     Kind.NUMBERS_DIFFER: (Status.FLAGGED, "has numbers that differ from its text layer: {number}"),
     Kind.WORDS_DIFFER: (Status.FLAGGED, "differs from its text layer in {count} place(s)"),
     Kind.WRONG_CELL: (Status.FLAGGED, "has a table with words in the wrong cell: {text}"),
+    Kind.ATTACHMENT_NOT_READ: (Status.FLAGGED, "has {count} attachment(s) that were not read: {attachment}"),
+    Kind.ENCODING_ASSUMED: (
+        Status.REPAIRED,
+        "is not in UTF-8, and was read as {encoding}; if any letters are wrong, save it as UTF-8",
+    ),
     Kind.BLANK: (Status.REPAIRED, "is blank, so the text that the model wrote for it was dropped"),
     Kind.CUT_OFF_MENDED: (Status.REPAIRED, "had a reply that was cut off"),
     Kind.LOOP_MENDED: (Status.REPAIRED, "had a reply that looped"),

@@ -6,6 +6,7 @@ from contextlib import aclosing
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import islice
+from operator import methodcaller
 
 from mmserve.documents.assembler import PageOrder
 from mmserve.documents.confidence import note_unrated
@@ -13,7 +14,8 @@ from mmserve.documents.failures import flag_errors
 from mmserve.documents.findings import Finding, Kind
 from mmserve.documents.model import Reading
 from mmserve.documents.parsed import ParsedPage
-from mmserve.documents.plan.prepare import prepare_page
+from mmserve.documents.pictures import read_pictures
+from mmserve.documents.plan.prepare import PreparedPage, prepare_page
 from mmserve.documents.read.activity import PageActivity, current_page
 from mmserve.documents.read.transcript import Transcript
 from mmserve.documents.reader import PageReader
@@ -96,18 +98,24 @@ async def parse_page(reader: PageReader, job: PageJob, activities: Activities) -
     current_page.set(activity)
     try:
         try:
-            prepared = await job.document.run(prepare)
+            prepared: PreparedPage | Reading = await job.document.run(
+                prepare if job.document.is_drawn(job.number) else methodcaller("reading", job.number)
+            )
         except DocumentError as error:
             values = {"reason": str(error), "fault": error.fault or ""}
             return ParsedPage(job.number, None, Reading(findings=[Finding(Kind.NOT_DRAWN, values=values)]))
         activity.is_drawn = True
         reading = Reading()
         with flag_errors(reading.findings):
-            reading = await reader.read(prepared, job.transcript, job.document if reads_file else None)
+            if isinstance(prepared, Reading):
+                reading = await read_pictures(prepared, job.document, reader, job.transcript, prepare)
+            else:
+                reading = await reader.read(prepared, job.transcript, job.document if reads_file else None)
+                reading.blocks = job.document.title_of(job.number) + reading.blocks
         note_unrated(reading)
         reading.words = prepared.words
         job.transcript.conclude(reading)
-        return ParsedPage(job.number, prepared.image, reading)
+        return ParsedPage(job.number, None if isinstance(prepared, Reading) else prepared.image, reading)
     finally:
         del activities[job]
         job.transcript.save()

@@ -154,8 +154,8 @@ def png(size):
             (image_bytes(noise_image(99, 99), kind)[:-500], {}, Fault.DAMAGED, "truncated or damaged")
             for kind in ("PNG", "JPEG", "GIF", "BMP", "WEBP")
         ],
-        (b"PK\3\4 a Word file", {}, Fault.UNSUPPORTED, "not in a supported format"),
-        (b"\0\0\0\0ftypheic", {}, Fault.UNSUPPORTED, "HEIC"),
+        (b"PK\3\4 a Word file", {}, Fault.DAMAGED, "not a zip file"),
+        (b"some words", {}, Fault.UNSUPPORTED, "text needs a name"),
         (locked_pdf(), {}, Fault.ENCRYPTED, "give its password"),
         (locked_pdf(), {"password": "barley"}, Fault.ENCRYPTED, "password is wrong"),
         (png((30, 40)), {"max_pixels": 1000}, Fault.TOO_LARGE, "more than 1,000 pixels"),

@@ -28,7 +28,7 @@ from mmserve.documents.read.client import task_group
 from mmserve.documents.read.layout.model import LayoutModel
 from mmserve.documents.read.markups import choose_markup
 from mmserve.documents.reader import PageReader
-from mmserve.documents.source.document import file_digest
+from mmserve.documents.source.document import FileDocument, file_digest
 from mmserve.documents.source.pool import PagePool
 from mmserve.documents.source.pooled import open_file
 from mmserve.documents.source.ranges import format_pages, select_pages
@@ -179,8 +179,8 @@ class ParseRun:
         job = self._unopened(path, known)
         job.numbers = select_pages(document.num_pages, ranges)
         # To look for replies the model must be fetched, so that is left undone where the file may suffice.
-        may_inherit = self._store.written(known.name).is_inherited or not (
-            options.reads_file and document.file.is_pdf
+        may_inherit = self._store.written(known.name).is_inherited or (
+            isinstance(document.file, FileDocument) and not (options.reads_file and document.file.is_pdf)
         )
         return DocumentJob(**vars(job), document=document, may_inherit=may_inherit)
 

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, BinaryIO, Protocol
+from typing import BinaryIO, Protocol
 
 import pypdfium2 as pdfium
 from PIL import Image, UnidentifiedImageError
@@ -93,11 +93,31 @@ def load_pdf(path: Path, password: str | None) -> pdfium.PdfDocument:
     raise BadDocument("it is a damaged PDF; repair it or fetch it again")
 
 
+def image_formats(head: bytes) -> tuple[str, ...]:
+    """Pillow reads HEIC only with an extra."""
+    if head[4:12] not in images.HEIF_BRANDS:
+        return images.FORMATS
+    try:
+        import pi_heif
+    except ImportError:
+        if b"avif" in head[:64]:  # which shares a brand with it
+            return images.FORMATS
+        raise BadDocument(
+            "it is HEIC, which needs pi-heif; in a checkout of mmserve, run: pip install '.[heic]'",
+            Fault.UNSUPPORTED,
+        ) from None
+    pi_heif.register_heif_opener()
+    return (*images.FORMATS, "HEIF")
+
+
 def identify_image(file: BinaryIO, max_pixels: int) -> Image.Image:
     """Its pixels are not decoded yet."""
+    head = file.read(HEAD_BYTES)
+    file.seek(0)
+    formats = image_formats(head)
     with images.decoding():
         try:
-            image = Image.open(file, formats=images.FORMATS)
+            image = Image.open(file, formats=formats)
             if image.width * image.height <= max_pixels:
                 return image
             fault = Fault.TOO_LARGE
@@ -109,12 +129,16 @@ def identify_image(file: BinaryIO, max_pixels: int) -> Image.Image:
         raise BadDocument(
             f"it has more than {max_pixels:,} pixels; scale it down, or raise --max-pixels", fault
         )
-    file.seek(0)
-    head = file.read(HEAD_BYTES)
     for name, signature in SIGNATURES.items():
         if head.startswith(signature):
             raise BadDocument(f"it is a damaged {name}; export it or fetch it again")
-    raise BadDocument(f"it is not a PDF, and as an image, {images.advice_for_unknown(head)}", fault)
+    if "HEIF" in formats:
+        raise BadDocument("it is a damaged HEIC; export it or fetch it again")
+    raise BadDocument(
+        f"it is not a PDF, and as an image, {images.advice_for_unknown(head)}; "
+        "text needs a name that ends in .txt, .md, .csv, .html or .eml",
+        fault,
+    )
 
 
 def file_digest(path: Path) -> str:
@@ -237,12 +261,6 @@ class FileDocument:
     def _render_pdf(self, number: int) -> Page:
         with self._open_pdf() as pdf:
             return draw_page(pdf, number - 1, self._resolution.pixels_per_point)
-
-
-def open_with_outline(*args: Any, **keywords: Any) -> tuple[FileDocument, list[Bookmark]]:
-    """Takes the arguments of `FileDocument`, and leaves it closed."""
-    with closing(FileDocument(*args, **keywords)) as file:
-        return file, file.outline()
 
 
 def pixel_aspect(image: Image.Image) -> float:

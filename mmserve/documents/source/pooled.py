@@ -5,6 +5,7 @@ import io
 import os
 import shutil
 import tempfile
+import weakref
 from collections.abc import Callable
 from functools import partial
 from operator import methodcaller
@@ -13,17 +14,19 @@ from typing import BinaryIO, TypeVar
 
 from PIL import Image
 
+from mmserve.documents.model import Block
 from mmserve.documents.source.document import (
     FileDocument,
     PageSource,
     Resolution,
     as_document_errors,
     image_page,
-    open_with_outline,
 )
+from mmserve.documents.source.flow import FlowDocument, Opening, open_drawn
 from mmserve.documents.source.page import Page
 from mmserve.documents.source.pdf import Bookmark
 from mmserve.documents.source.pool import PagePool
+from mmserve.errors import DocumentError
 from mmserve_vision.images import MAX_PIXELS
 
 # An image is bounded by its pixels already. Turning it and flattening its transparency take several copies.
@@ -41,6 +44,12 @@ class ImageDocument:
         with as_document_errors():
             self._page = image_page(1, image, resolution)
 
+    def is_drawn(self, number: int) -> bool:
+        return True
+
+    def title_of(self, number: int) -> list[Block]:
+        return []
+
     def render(self, number: int) -> Page:
         return self._page
 
@@ -51,11 +60,26 @@ class ImageDocument:
         pass
 
 
+class ScratchFolder:
+    """It is deleted when it is closed or dropped, or when the program ends."""
+
+    def __init__(self) -> None:
+        try:
+            self.path = Path(tempfile.mkdtemp(prefix="mmserve-"))
+        except OSError as error:
+            raise DocumentError(f"no temporary folder can be made ({error.strerror}); set TMPDIR") from None
+        self.close = weakref.finalize(self, shutil.rmtree, self.path, ignore_errors=True)
+
+
 class PooledDocument:
     """A file that only the pool's children read."""
 
     def __init__(
-        self, pool: PagePool, file: FileDocument, outline: list[Bookmark], copy: BinaryIO | None
+        self,
+        pool: PagePool,
+        file: FileDocument | FlowDocument,
+        outline: list[Bookmark],
+        copy: BinaryIO | ScratchFolder | None,
     ) -> None:
         self.file = file
         self.num_pages = file.num_pages
@@ -63,13 +87,21 @@ class PooledDocument:
         self._pool = pool
         self._copy = copy
 
+    def is_drawn(self, number: int) -> bool:
+        """False for a page whose text flows, which has no image."""
+        return isinstance(self.file, FileDocument) or number in self.file.attached
+
+    def title_of(self, number: int) -> list[Block]:
+        """What goes before a drawn page's own blocks: the name of an attachment that starts there."""
+        return [] if isinstance(self.file, FileDocument) else self.file.attached[number].title
+
     async def run(self, call: Callable[[PageSource], T]) -> T:
         """Calls it in a child, with the file as that child holds it open. Raises `DocumentError`."""
         extra_bytes = 0 if self.file.is_pdf else BYTES_PER_PIXEL * self.file.max_pixels
         return await self._pool.run(self, call, self.file, extra_bytes=extra_bytes)
 
     def close(self) -> None:
-        """Has the children close the file, and frees the copy of a document that came as bytes."""
+        """Has the children close the file, and frees what was copied of it."""
         self._pool.release(self.file)
         if self._copy:
             self._copy.close()
@@ -98,16 +130,32 @@ async def open_file(
     *,
     password: str | None,
     max_pixels: int,
+    name: str = "",
     copy: BinaryIO | None = None,
 ) -> PooledDocument:
     # Absolute, since a child keeps the working folder that it started in.
-    opening = partial(
-        open_with_outline, path.absolute(), resolution, password=password, max_pixels=max_pixels
+    opening = Opening(
+        path=path.absolute(),
+        name=name or path.name,
+        resolution=resolution,
+        password=password,
+        max_pixels=max_pixels,
     )
-    file, outline = await pool.run(opening, opening)
-    if file.num_pages == 1 and not file.is_pdf:  # of several pages, a damaged one fails alone
-        await pool.run(opening, file.check_pixels, extra_bytes=BYTES_PER_PIXEL * max_pixels)
-    return PooledDocument(pool, file, outline, copy)
+    owner = object()
+    if drawn := await pool.run(owner, partial(open_drawn, opening)):
+        file, outline = drawn
+        if file.num_pages == 1 and not file.is_pdf:  # of several pages, a damaged one fails alone
+            await pool.run(owner, file.check_pixels, extra_bytes=BYTES_PER_PIXEL * max_pixels)
+        return PooledDocument(pool, file, outline, copy)
+    scratch = ScratchFolder()
+    try:
+        flow = await pool.run(owner, partial(FlowDocument, opening, scratch.path))
+    except BaseException:
+        scratch.close()
+        raise
+    if copy:
+        copy.close()
+    return PooledDocument(pool, flow, [], scratch)
 
 
 async def open_document(
@@ -125,7 +173,9 @@ async def open_document(
     """
     if isinstance(source, Image.Image):
         return await asyncio.to_thread(ImageDocument, source, resolution)
-    open_path = partial(open_file, pool, resolution=resolution, password=password, max_pixels=max_pixels)
+    open_path = partial(
+        open_file, pool, resolution=resolution, name=name, password=password, max_pixels=max_pixels
+    )
     if isinstance(source, Path):
         return await open_path(source)
     copy = nameless_file()

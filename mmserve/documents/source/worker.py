@@ -2,6 +2,7 @@
 
 import importlib
 import os
+import signal
 import warnings
 from collections.abc import Callable
 from concurrent.futures import Future, InvalidStateError
@@ -73,6 +74,24 @@ class PoolJob:
                 self.future.set_result(outcome)
 
 
+def cpu_seconds(process: Any) -> float:
+    times = process.cpu_times()
+    return float(times.user + times.system + times.children_user + times.children_system)
+
+
+def usage(process: Any) -> tuple[int, float]:
+    """The memory and the CPU time of a child, with those of a program that it is waiting for."""
+    import psutil
+
+    num_bytes, seconds = process.memory_info().rss, cpu_seconds(process)
+    # Finding them means reading of every process on the machine, so a busy child is spared that.
+    for each in process.children(recursive=True) if process.status() == psutil.STATUS_SLEEPING else ():
+        with suppress(psutil.Error):  # it has just ended
+            num_bytes += each.memory_info().rss
+            seconds += cpu_seconds(each)
+    return num_bytes, seconds
+
+
 class Worker:
     """Limits are watched from outside: under an rlimit, PDFium silently leaves out an image that does not fit."""
 
@@ -96,11 +115,7 @@ class Worker:
         try:
             process = psutil.Process(self._child.process.pid)
 
-            def cpu_seconds() -> float:
-                times = process.cpu_times()
-                return float(times.user + times.system)
-
-            deadline = cpu_seconds() + limits.seconds
+            deadline = cpu_seconds(process) + limits.seconds
             if job.subject:
                 self._hold(job.subject.key)
             send(connection, (job.call, job.subject))
@@ -108,9 +123,10 @@ class Worker:
                 if job.future.done():
                     self.stop()
                     return None
-                if process.memory_info().rss > limits.num_bytes:
+                num_bytes, seconds = usage(process)
+                if num_bytes > limits.num_bytes:
                     return self._stop_at(f"{limits.num_bytes / 2**20:,.0f} MiB of memory")
-                if cpu_seconds() > deadline:
+                if seconds > deadline:
                     return self._stop_at(f"{limits.seconds:g} s")
             outcome = receive(connection)
             if process.memory_info().rss > limits.idle_bytes:
@@ -129,6 +145,9 @@ class Worker:
     def stop(self) -> None:
         self._held = []
         if self._child:
+            if self._child.process.returncode is None:  # or its id may be another's by now
+                with suppress(ProcessLookupError):
+                    os.killpg(self._child.process.pid, signal.SIGKILL)  # with any LibreOffice that it started
             self._child.kill()
             self._child.connection.close()
             self._child = None
@@ -141,6 +160,7 @@ class Worker:
     def _stop_at(self, limit: str) -> BadDocument:
         self.stop()
         return BadDocument(
-            f"it was stopped at the limit of {limit} for drawing a page; simplify it, or export it as an image",
+            f"it was stopped at the limit of {limit} for drawing a page or opening a file; "
+            "simplify it, split it, or export it as an image",
             Fault.TOO_LARGE,
         )

@@ -44,7 +44,7 @@ class LocalParser:
         form = await asyncio.to_thread(parse_form, sent, self._config)
         reader = await self._uploads.reader(form.options)
         writers = await asyncio.to_thread(form_writers, form)
-        async with self._uploads.open(sent.file, reader) as upload:
+        async with self._uploads.open(sent.file, reader, form.name) as upload:
             with self._storing(upload, form, folder) if folder else nullcontext():
                 events = upload_events(upload, form, writers)
                 yield await anext(events)

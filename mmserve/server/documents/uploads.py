@@ -144,21 +144,21 @@ class Uploads:
             self._num_places -= 1
 
     @asynccontextmanager
-    async def open(self, file: BinaryIO, reader: PageReader) -> AsyncIterator[Upload]:
+    async def open(self, file: BinaryIO, reader: PageReader, name: str = "") -> AsyncIterator[Upload]:
         """Closes `file` once it has been copied. Raises `DocumentError` or `Refusal`."""
         ranges = reader.options.ranges()
         self._num_open += 1
         try:
-            with closing(await self._open(file, reader)) as document:
+            with closing(await self._open(file, reader, name)) as document:
                 numbers = self._select(document, ranges)
                 yield Upload(document=document, numbers=numbers, reader=reader, concurrency=self._share)
         finally:
             self._num_open -= 1
 
-    async def _open(self, file: BinaryIO, reader: PageReader) -> Document:
+    async def _open(self, file: BinaryIO, reader: PageReader, name: str) -> Document:
         try:
             with file:
-                return await self._readers.open(file, reader)
+                return await self._readers.open(file, reader, name)
         except BadDocument as error:
             if error.fault is Fault.ENCRYPTED and reader.options.password:
                 raise explained(error, "wrong_password") from None

@@ -63,7 +63,7 @@ def test_only_the_web_page_is_open_without_the_key(site):
     [
         (b"", "damaged", "it is empty"),
         ((CASES / "link.pdf").read_bytes()[:200], "damaged", "damaged PDF"),
-        (b"PK\x03\x04 a Word file", "unsupported", "not a PDF"),
+        (b"PK\x03\x04 a Word file", "damaged", "not a zip file"),
         (image_bytes(Image.new("1", (2000, 2000))), "too_large", "--max-pixels"),
         (image_bytes(noise_image(50, 50))[:2000], "damaged", "truncated or damaged"),
         ((CASES / "heavy.pdf").read_bytes(), "too_large", "limit of 200 MiB"),

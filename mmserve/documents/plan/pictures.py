@@ -1,0 +1,62 @@
+"""A picture in a file whose text flows: a figure, and perhaps print for the model too. The pool's children run this."""
+
+import io
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from PIL import Image
+
+from mmserve.documents.boxes import WHOLE_PAGE
+from mmserve.documents.plan.figures import MIN_PICTURED_CHARACTERS, print_in
+from mmserve.documents.plan.prepare import PreparedPage
+from mmserve.documents.source.document import PageSource, image_page
+from mmserve.documents.source.flow import FlowDocument
+from mmserve.documents.source.page import Page
+from mmserve_vision import images
+
+MIN_SIDE_PIXELS = 24  # anything smaller is a bullet, a rule or a spacer
+SEARCHED_SIDE_PIXELS = 2000  # about a page at 144 dpi, which is what the search for print expects
+
+
+@dataclass
+class Picture:
+    data: bytes = b""  # a PNG or a JPEG that is known to decode; empty if the file's did not
+    is_speck: bool = False
+    print: PreparedPage | None = None
+
+
+@dataclass
+class OnePage:
+    page: Page
+
+    def render(self, number: int) -> Page:
+        return self.page
+
+
+def shows_print(image: Image.Image) -> bool:
+    """Also on its side, as a pasted scan may be."""
+    grey = image.convert("L").reduce(-(-max(image.size) // SEARCHED_SIDE_PIXELS))
+    views = (grey, grey.transpose(Image.Transpose.ROTATE_90))
+    return any(print_in(Page(1, view), WHOLE_PAGE, MIN_PICTURED_CHARACTERS) for view in views)
+
+
+def prepare_picture(
+    source: PageSource, *, data: bytes, prepare: Callable[[PageSource], PreparedPage]
+) -> Picture:
+    """`prepare` is what would be done to it if it were a scan."""
+    assert isinstance(source, FlowDocument)
+    try:
+        image = images.open_image(data, source.max_pixels)
+        if min(image.size) < MIN_SIDE_PIXELS:
+            return Picture(is_speck=True)
+        upright = images.to_upright_rgb(image)
+    except images.ImageError:  # such as a drawing in EMF or SVG
+        return Picture()
+    if image.format not in ("PNG", "JPEG") or images.orientation(image) != 1:
+        upright.save(file := io.BytesIO(), "JPEG" if image.format in ("JPEG", "MPO") else "PNG", quality=95)
+        data = file.getvalue()
+    if not shows_print(upright):
+        return Picture(data)
+    prepared = prepare(OnePage(image_page(1, upright, source.resolution)))
+    prepared.image = None
+    return Picture(data, print=prepared)

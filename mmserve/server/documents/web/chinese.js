@@ -67,7 +67,7 @@ export const CHINESE = {
     damaged: "文件已损坏或内容为空。请重新导出或下载。",
     encrypted: "此文件已加密，请输入密码。",
     wrong_password: "密码不正确，请重新输入。",
-    unsupported: "服务器不支持此类文件，或未安装所需组件。请另存为 PDF 或图片。",
+    unsupported: "服务器不支持此类文件（如压缩包、加密的 Office 文件），或未安装所需组件（如 LibreOffice）。请另存为 PDF 或图片。",
     too_large: "文件的像素数、解压后大小或渲染开销超出服务器的限制。请拆分或缩小文件。",
     unreadable: "服务器无法读取此文件。",
     no_such_pages: "此文件共 {num_pages} 页，不含所选页码。请修改或清空页码。",
@@ -108,6 +108,7 @@ export const CHINESE_FINDINGS = {
     numbers_differ: "本页有数字与文本层不一致：{number}",
     words_differ: "本页有 {count} 处与文本层不一致。",
     wrong_cell: "本页的表格中有文字错位到其他单元格：{text}",
+    attachment_not_read: "有 {count} 个附件未能读取：{attachment}",
   },
   repairs: {
     blank: "本页为空白页，已丢弃模型为其生成的文字。",
@@ -120,6 +121,7 @@ export const CHINESE_FINDINGS = {
     table_rebuilt: "已按文本层重建 {count} 个表格。",
     reordered: "已按编号重排本页内容。",
     missing_font: "本页所用字体 {font} 既未嵌入也未安装。如需显示，请在服务器上安装 fonts-wqy-microhei 或 fonts-noto-cjk 等中日韩字体。",
+    encoding_assumed: "文件不是 UTF-8 编码，已按 {encoding} 读取。如有乱码，请另存为 UTF-8。",
   },
   remarks: {
     no_confidence: "模型的回复不含置信度，因此本页未标出把握不足之处。",

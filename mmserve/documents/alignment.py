@@ -1,6 +1,8 @@
 """Lays words of known widths, in order, along lines of ink. Either may hold what the other lacks."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import accumulate, pairwise
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
@@ -9,6 +11,8 @@ from mmserve.documents.boxes import Box, enclosing
 
 # The runs of ink are set end to end, and cut into steps of this size.
 STEPS_PER_EM = 6
+USUAL_SPREAD = 1.2  # among the heights of lines in one size; a taller line has larger steps
+MAX_EM = 3.5  # in a line's height; if the words would need more, they are a reading of only a part
 MAX_DRIFT = 1200  # steps, from a word's place if nothing were lacking; it keeps the time linear
 # A word's width is off by about this share, and these steps. Being off by that much costs 1.
 WIDTH_ERROR, MIN_ERROR = 0.12, 1.5
@@ -28,14 +32,17 @@ class Span:
 
 
 class Track:
-    """Lines of runs of ink, in pixels, from the top left."""
+    """Lines of runs of ink, in pixels, from the top left, that are taken to be so many ems long in all."""
 
-    def __init__(self, lines: list[list[Box]], step: float) -> None:
+    def __init__(self, lines: list[list[Box]], ems: float) -> None:
+        heights = np.array([np.percentile([run.height for run in runs], 75) for runs in lines])
+        sizes = np.maximum(heights / np.median(heights) / USUAL_SPREAD, 1)
+        length = sum(run.width / size for runs, size in zip(lines, sizes, strict=True) for run in runs)
+        steps = sizes * min(length / max(ems, 1), MAX_EM * np.median(heights)) / STEPS_PER_EM
         self.boxes: list[Box] = []  # of each step
         self.lines: list[int] = []
         gaps: list[float] = []  # before each step, what it would cost a word to lie across
-        for number, runs in enumerate(lines):
-            height = max(run.height for run in runs)
+        for number, (runs, height, step) in enumerate(zip(lines, heights, steps, strict=True)):
             for index, run in enumerate(runs):
                 count = max(round(run.width / step), 1)
                 gap = GAP_COST * max(run.left - runs[index - 1].right, 1) / height if index else BREAK_COST
@@ -47,12 +54,17 @@ class Track:
         self.gaps = np.array([*gaps, BREAK_COST])
         self.starts_line = np.diff(self.lines, prepend=-1, append=-1) != 0
 
-    def place(self, steps: range) -> tuple[int, Box]:
-        """A line and a box. A word that is broken over lines lies on the one that has most of it."""
-        steps = steps or range(at := max(steps.start - 1, 0), at + 1)
-        lines = self.lines[steps.start : steps.stop]
-        line = max(dict.fromkeys(lines), key=lines.count)
-        return line, enclosing(self.boxes[step] for step in steps if self.lines[step] == line)
+    def place(self, spans: list[Span], found: list[range]) -> Iterator[tuple[int, Box]]:
+        """Each word's line and box. Words without ink share that of the word before, so that none overlap."""
+        firsts = [0, *[index for index, steps in enumerate(found) if steps][1:], len(found)]
+        for first, last in pairwise(firsts):
+            steps = max(found[first:last], key=len) or range(len(self.lines))
+            lines = self.lines[steps.start : steps.stop]
+            line = max(dict.fromkeys(lines), key=lines.count)  # a word may be broken over two
+            box = enclosing(self.boxes[step] for step in steps if self.lines[step] == line)
+            edges = [0, *accumulate(span.ems for span in spans[first:last])]
+            for left, right in pairwise(edges):
+                yield line, box.outer(Box(left / edges[-1], 0, right / edges[-1], 1))
 
 
 def align(spans: list[Span], track: Track) -> tuple[float, list[range]]:

@@ -4,24 +4,29 @@ import math
 import re
 import unicodedata
 from bisect import bisect_right
-from itertools import accumulate, groupby
+from collections.abc import Iterator
+from itertools import accumulate, groupby, product
 from typing import NamedTuple
 
 import numpy as np
-from PIL import ImageOps
-from PIL.Image import Image
+from PIL.Image import Image, fromarray
+from scipy import ndimage
 
-from mmserve.documents.alignment import STEPS_PER_EM, Span, Track, align
+from mmserve.documents.alignment import Span, Track, align
 from mmserve.documents.boxes import WHOLE_PAGE, Box
-from mmserve.documents.model import Block, num_columns, table_rows, table_text
+from mmserve.documents.model import Block, Cell, num_columns, table_rows, table_text
 from mmserve.documents.source.scan.lines import lines_of
 from mmserve.documents.source.scan.marks import find_marks
+from mmserve.documents.source.scan.tilt import Tilt, find_tilt, levelled
 from mmserve.documents.text import CJK
 
 WORD = re.compile(rf"[{CJK}]|[^\s{CJK}]+")
 # In shares of the page. A model's box is a little off, and a glyph that it cuts must be seen whole.
 SLACK = 0.003
 MARGIN = 0.015
+MAX_STROKE = 0.003
+MAX_GROUND_GREY = 160  # of a ground for light print
+MIN_GROUND_SHARE = 0.7  # of its box; heavy dark type covers less
 # In ems, as in most faces.
 WIDTHS = {
     **dict.fromkeys("il.,:;'|!\u2019\u3001\u3002\uff0c\uff1a", 0.27),
@@ -30,6 +35,8 @@ WIDTHS = {
 }
 USUAL_WIDTH, CAPITAL_WIDTH = 0.53, 0.66
 LINE_PITCH = 1.2
+READ_SHARES = 1, 0.8  # of the ink, that the words are a reading of
+GOOD_COST = 0.7  # for a word; nothing else is tried after such a fit
 
 Lines = list[list[Box]]  # runs of ink, in pixels
 
@@ -64,16 +71,34 @@ def width_of(char: str, *, is_monospaced: bool = False) -> float:
     return CAPITAL_WIDTH if char.isupper() and not is_monospaced else USUAL_WIDTH
 
 
+def dark_on_light(grey: Image, *, unit: int) -> Image:
+    """Turns round each dark band with light print, such as a table's head. `unit` is a stroke's greatest width."""
+    pixels = np.array(grey)
+    is_dark = pixels < min(MAX_GROUND_GREY, 0.7 * pixels.max())
+    solid = ndimage.grey_opening(is_dark, size=unit)
+    bands = ndimage.grey_opening(ndimage.grey_closing(solid, size=4 * unit), size=(4 * unit, 8 * unit))
+    for band in ndimage.find_objects(ndimage.label(bands)[0]):
+        if is_dark[band].mean() > MIN_GROUND_SHARE:
+            turned = 255 - (pixels[band] - np.median(pixels[band])).clip(0)
+            pixels[band] = np.where(bands[band], turned, pixels[band])
+    return fromarray(pixels)
+
+
 def ink_in(image: Image, box: Box) -> Lines:
     window = Box(*box.padded(MARGIN, MARGIN).in_pixels(*image.size))
     if min(window.width, window.height) < 1:
         return []
-    grey = image.crop(window).convert("L")
-    darkest, paper, lightest = np.percentile(np.asarray(grey), [2, 50, 98])
-    if lightest - paper > 2 * (paper - darkest):
-        grey = ImageOps.invert(grey)
+    grey = dark_on_light(image.crop(window).convert("L"), unit=max(round(min(image.size) * MAX_STROKE), 2))
     inner = window.inner(Box(*box.padded(SLACK, SLACK).in_pixels(*image.size)))
-    return [list(map(window.outer, line.words)) for line in lines_of(find_marks(grey), inner)]
+    marks = find_marks(grey)
+    if not (degrees := find_tilt(marks)):
+        return [list(map(window.outer, line.words)) for line in lines_of(marks, inner)]
+    level = levelled(grey.convert("RGB"), degrees)
+    tilt = Tilt(degrees=degrees, given_size=grey.size, level_size=level.size)
+    lines = (
+        filter(inner.holds_centre_of, map(tilt.as_given, line.words)) for line in lines_of(find_marks(level))
+    )
+    return [runs for line in lines if (runs := list(map(window.outer, line)))]
 
 
 def even_lines(box: Box, text: str) -> Lines:
@@ -93,7 +118,7 @@ def fit(text: str, pieces: list[range], lines: Lines) -> Fit:
     """Each piece of the text starts a line."""
     words: list[re.Match[str]] = []
     firsts = set()
-    way = -1 if direction(text) < 0 else 1
+    way = -1 if sum(direction(text[piece.start : piece.stop]) for piece in pieces) < 0 else 1
     for piece in pieces:
         firsts.add(len(words))
         words += as_printed(list(WORD.finditer(text, piece.start, piece.stop)), way)
@@ -104,9 +129,8 @@ def fit(text: str, pieces: list[range], lines: Lines) -> Fit:
         return box if way > 0 else Box(-box.right, box.top, -box.left, box.bottom)
 
     lines = [list(map(mirrored, line[::way])) for line in lines]
-    length = sum(run.width for line in lines for run in line)
     fits = []
-    for is_monospaced in (False, True):
+    for share, is_monospaced in product(READ_SHARES, (False, True)):
         spans = [
             Span(
                 ems=sum(width_of(char, is_monospaced=is_monospaced) for char in word[0]),
@@ -115,12 +139,14 @@ def fit(text: str, pieces: list[range], lines: Lines) -> Fit:
             )
             for index, word in enumerate(words)
         ]
-        track = Track(lines, length / max(sum(span.ems for span in spans) * STEPS_PER_EM, 1))
+        track = Track(lines, sum(span.ems for span in spans) / share)
         cost, found = align(spans, track)
-        places = zip(words, map(track.place, found), strict=True)
+        places = zip(words, track.place(spans, found), strict=True)
         fits.append(
             Fit(cost, [PlacedWord(*word.span(), mirrored(box), line) for word, (line, box) in places])
         )
+        if cost < GOOD_COST * len(words):
+            break
     return min(fits)
 
 
@@ -146,24 +172,36 @@ def in_columns(lines: Lines, count: int) -> list[Lines]:
     return columns
 
 
-def fit_columns(block: Block, lines: Lines) -> Fit:
-    """Where cells hold several lines, only a column has its words in the order of its ink."""
-    count = num_columns(block.cells)
-    pieces: list[list[range]] = [[] for _ in range(count)]
+def cell_pieces(block: Block) -> Iterator[tuple[Cell, range]]:
     start = 0
     for row in table_rows(block.cells):
         for cell in row:
-            pieces[cell.column].append(range(start, start + len(cell.text)))
+            yield cell, range(start, start + len(cell.text))
             start += len(cell.text) + 1
         start += not row
-    columns = in_columns(lines, count)[:: -1 if direction(block.text) < 0 else 1]
-    fits = [fit(block.text, *each) for each in zip(pieces, columns, strict=True)]
+
+
+def together(fits: list[Fit]) -> Fit:
     words = [
-        word._replace(line=word.line * count + column)
-        for column, each in enumerate(fits)
-        for word in each.words
+        word._replace(line=word.line * len(fits) + at) for at, each in enumerate(fits) for word in each.words
     ]
     return Fit(sum(each.cost for each in fits), words)
+
+
+def fit_table(block: Block, lines: Lines, page: Box) -> Fit:
+    """Where cells hold several lines, only a cell or a column has its words in the order of its ink."""
+    if all(cell.box for cell in block.cells):
+        fits = []
+        for cell, piece in cell_pieces(block):
+            box = page.outer(cell.box or WHOLE_PAGE)
+            own = [list(filter(box.holds_centre_of, line)) for line in lines]
+            fits.append(fit(block.text, [piece], [line for line in own if line] or [[box]]))
+        return together(fits)
+    pieces: list[list[range]] = [[] for _ in range(num_columns(block.cells))]
+    for cell, piece in cell_pieces(block):
+        pieces[cell.column].append(piece)
+    columns = in_columns(lines, len(pieces))[:: -1 if direction(block.text) < 0 else 1]
+    return together([fit(block.text, *each) for each in zip(pieces, columns, strict=True)])
 
 
 def place_words(image: Image, block: Block) -> list[PlacedWord]:
@@ -177,5 +215,5 @@ def place_words(image: Image, block: Block) -> list[PlacedWord]:
     ends = [0, *accumulate(map(len, text.splitlines(keepends=True)))]
     best = fit(text, list(map(range, ends, ends[1:])), lines)
     if 1 < num_columns(block.cells) <= len(block.cells) and text == table_text(block.cells):
-        best = min(best, fit_columns(block, lines))
+        best = min(best, fit_table(block, lines, page))
     return sorted(word._replace(box=page.inner(word.box).rounded()) for word in best.words)

@@ -4,8 +4,8 @@ import asyncio
 import json
 import os
 import sys
-from collections.abc import AsyncGenerator, Mapping, Sequence
-from contextlib import aclosing, closing
+from collections.abc import AsyncGenerator, AsyncIterator, Mapping, Sequence
+from contextlib import aclosing, asynccontextmanager, closing
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
@@ -19,6 +19,7 @@ from mmserve.documents.read.layout.model import LayoutModel
 from mmserve.documents.read.markups import ModelHints, choose_markup
 from mmserve.documents.read.transcript import ChatReply
 from mmserve.documents.reader import PageReader
+from mmserve.documents.searchable.writer import SearchablePdf
 from mmserve.documents.source.given import DocumentSource, Openable, openable, source_path
 from mmserve.documents.source.pool import PagePool
 from mmserve.documents.source.pooled import Document, open_document
@@ -90,22 +91,36 @@ class Engine:
             async for delta in deltas:
                 yield delta
 
-    async def parse(self, source: DocumentSource, **options: Any) -> ParsedDocument:
+    async def parse(self, source: DocumentSource, *, pdf: bool = False, **options: Any) -> ParsedDocument:
         """The pages of a PDF or an image, as `mmserve parse` reads them. Raises `DocumentError`.
 
-        `options` are the fields of `ParseOptions`; any other goes with every request.
+        `options` are the fields of `ParseOptions`; any other goes with every request. With `pdf`, the
+        result has a searchable PDF.
         """
-        pages = [page async for page in self._pages(source, options, max_held=sys.maxsize)]
+        async with self._reading(source, options, max_held=sys.maxsize) as (document, coming):
+            searchable = await SearchablePdf.start(document) if pdf else None
+            pages = [page async for page in coming]
+            made: bytes | DocumentError | None = None
+            if searchable:
+                for page in pages:
+                    searchable.add(page.number, page.reading)
+                try:
+                    made = await searchable.as_bytes()
+                except DocumentError as error:  # it must not cost the pages
+                    made = error
         path = source_path(source)
-        return ParsedDocument(pages, name=path.name if path else UNNAMED)
+        return ParsedDocument(pages, name=path.name if path else UNNAMED, pdf=made)
 
-    def iter_pages(self, source: DocumentSource, **options: Any) -> AsyncGenerator[ParsedPage, None]:
+    async def iter_pages(self, source: DocumentSource, **options: Any) -> AsyncGenerator[ParsedPage, None]:
         """The same pages in order as they finish, in bounded memory. Closing the generator aborts the rest."""
-        return self._pages(source, options, max_held=2 * PAGES_IN_FLIGHT)
+        async with self._reading(source, options, max_held=2 * PAGES_IN_FLIGHT) as (_, pages):
+            async for page in pages:
+                yield page
 
-    async def _pages(
+    @asynccontextmanager
+    async def _reading(
         self, source: DocumentSource, keywords: Mapping[str, Any], *, max_held: int
-    ) -> AsyncGenerator[ParsedPage, None]:
+    ) -> AsyncIterator[tuple[Document, AsyncIterator[ParsedPage]]]:
         self._started()
         options = ParseOptions.from_keywords(keywords)
         ranges = options.ranges()
@@ -115,8 +130,7 @@ class Engine:
             with closing(await self._readers.open(openable(source), reader, name)) as document:
                 numbers = select_pages(document.num_pages, ranges)
                 async with aclosing(pages_in_order(reader, document, numbers, max_held=max_held)) as pages:
-                    async for page in pages:
-                        yield page
+                    yield document, pages
         except DocumentError as error:
             error.args = (f"{source_path(source) or 'the document'}: {error}",)
             raise

@@ -106,4 +106,5 @@ def make_writers(options: OutputOptions, source: str) -> dict[str, DocumentWrite
             schema=options.schema,
         )
         for kind in reversed(options.kinds)
+        if kind != "pdf"  # which is no text; see `SearchablePdf`
     }

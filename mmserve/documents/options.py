@@ -22,6 +22,7 @@ SUFFIXES = {
     "html": ".html",
     "chunks": ".chunks.jsonl",
     "docling": ".docling.json",
+    "pdf": ".ocr.pdf",
     "fields": ".fields.json",
 }
 FIGURES_SUFFIX = "_figures"
@@ -86,6 +87,7 @@ class OutputOptions:
     json: bool = setting(False, "also write <stem>.json: blocks with page, type and box")
     raw: bool = setting(False, "also write <stem>.raw.txt: the model's own text")
     html: bool = setting(False, "also write <stem>.html: each page's boxes beside its result")
+    pdf: bool = setting(False, "also write <stem>.ocr.pdf: the input, with text that can be searched")
     chunks: bool = setting(False, "also write <stem>.chunks.jsonl: chunks for retrieval, with their places")
     chunk_size: int = setting(DEFAULT_CHUNK_SIZE, "most characters in a chunk", above=MIN_CHUNK_SIZE - 1)
     docling: bool = setting(False, "also write <stem>.docling.json: a DoclingDocument; needs docling-core")

@@ -15,6 +15,7 @@ from mmserve.documents.render.markdown import page_markdown
 from mmserve.documents.render.report import STYLE, page_html
 from mmserve.documents.render.writers import DocumentWriter, make_writer, write_page
 from mmserve.documents.structure.joins import join_pages, join_within_page
+from mmserve.errors import DocumentError
 
 if TYPE_CHECKING:
     from docling_core.types.doc.document import DoclingDocument
@@ -72,9 +73,16 @@ class ParsedPage:
 class ParsedDocument(list[ParsedPage]):
     """A document's pages, in order. Its whole forms join paragraphs and tables across the pages."""
 
-    def __init__(self, pages: Iterable[ParsedPage] = (), *, name: str = UNNAMED) -> None:
+    def __init__(
+        self,
+        pages: Iterable[ParsedPage] = (),
+        *,
+        name: str = UNNAMED,
+        pdf: bytes | DocumentError | None = None,
+    ) -> None:
         super().__init__(pages)
         self.name = name
+        self._pdf = pdf
 
     def write(self, writer: DocumentWriter) -> str:
         joined = join_pages((page.number, page.reading) for page in self)
@@ -84,6 +92,12 @@ class ParsedDocument(list[ParsedPage]):
     @property
     def markdown(self) -> str:
         return self.write(make_writer("markdown", source=self.name))
+
+    def pdf(self) -> bytes:
+        """What `--pdf` writes. Raises `DocumentError` if it was not asked for, or could not be made."""
+        if not isinstance(self._pdf, bytes):
+            raise self._pdf or DocumentError("no PDF was made; ask for it with parse(..., pdf=True)")
+        return self._pdf
 
     def chunks(self, size: int = DEFAULT_CHUNK_SIZE) -> list[dict[str, Any]]:
         """The records that `--chunks` writes, each with at most `size` characters of text."""

@@ -7,6 +7,7 @@ import json
 import os
 import weakref
 
+import pypdf
 import pytest
 
 import mmserve
@@ -124,3 +125,15 @@ def test_an_engine_closes_under_an_open_iterator(tiny_vlm, tmp_path):
         assert next(pages).number == 1
     with pytest.raises(mmserve.EngineError, match="not running"):
         next(pages)
+
+
+def test_a_searchable_pdf_is_made_on_request_and_never_costs_the_pages(blocking, script, tmp_path):
+    data = save_pages(tmp_path / "fax.tif", 1, 2).read_bytes()
+    made = pypdf.PdfReader(io.BytesIO(blocking.parse(data, pdf=True).pdf()))
+    assert [page.extract_text().split() for page in made.pages] == [["shade", "1"], ["shade", "2"]]
+    with pytest.raises(mmserve.DocumentError, match="pdf=True"):
+        blocking.parse(data).pdf()
+    cut = blocking.parse(data[:-2000], pdf=True)
+    assert cut[0].markdown.strip() == "shade 1"
+    with pytest.raises(mmserve.DocumentError, match=r"page 2: .* truncated"):
+        cut.pdf()

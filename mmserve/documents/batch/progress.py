@@ -108,7 +108,10 @@ class ProgressReporter:
         self.say(f"{path}: skipped: {reason}")
 
     def not_parsed(self, path: Path, reason: object) -> None:
-        self.problems.append(f"{path}: not parsed: {reason}")
+        self.problem(path, f"not parsed: {reason}")
+
+    def problem(self, path: Path, text: str) -> None:
+        self.problems.append(f"{path}: {text}")
         self.say(self.problems[-1])
 
     def written(self, path: Path, target: Path, flagged: list[int]) -> None:

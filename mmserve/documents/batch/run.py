@@ -28,6 +28,7 @@ from mmserve.documents.read.client import task_group
 from mmserve.documents.read.layout.model import LayoutModel
 from mmserve.documents.read.markups import choose_markup
 from mmserve.documents.reader import PageReader
+from mmserve.documents.searchable.writer import SearchablePdf
 from mmserve.documents.source.document import FileDocument, file_digest
 from mmserve.documents.source.pool import PagePool
 from mmserve.documents.source.pooled import open_file
@@ -63,6 +64,7 @@ class ParseRun:
         self._engine_config = engine
         self._progress = ProgressReporter()
         self._staged: dict[DocumentJob, StagedFiles] = {}
+        self._pdfs: dict[DocumentJob, SearchablePdf] = {}  # until their first pages are read
         self._given_up: set[DocumentJob] = set()
 
     async def run(self, source: ModelSource) -> bool:
@@ -144,6 +146,11 @@ class ParseRun:
         self._inventory.note_problem(known, reason)
         self._progress.not_parsed(path, reason)
 
+    def _no_pdf(self, job: DocumentJob, error: DocumentError) -> None:
+        reason = f"no searchable PDF: {error}"
+        self._inventory.note_problem(job.input, reason)
+        self._progress.problem(job.path, reason)
+
     def _unopened(self, path: Path, known: Input) -> Job:
         """With no pages, unless an earlier run has counted them."""
         options = self._options
@@ -199,6 +206,11 @@ class ParseRun:
         job_of = {id(job.document): job for job in jobs}
         for job in jobs:
             job.outputs = self._outputs.with_kept_kinds(job)
+            if job.outputs.pdf:
+                try:
+                    self._pdfs[job] = await SearchablePdf.start(job.document)
+                except DocumentError as error:
+                    self._no_pdf(job, error)
         wanted = (
             PageJob(
                 job.document,
@@ -233,7 +245,7 @@ class ParseRun:
     async def _write(self, job: DocumentJob, page: ParsedPage) -> Outcome | None:
         """None until the document's last page."""
         if job not in self._staged:
-            self._staged[job] = StagedFiles(job)
+            self._staged[job] = StagedFiles(job, self._pdfs.pop(job, None))
         staged = self._staged[job]
         outcome = None
         try:
@@ -248,6 +260,8 @@ class ParseRun:
             self._not_parsed(job.path, job.input, describe_bug(error))
         self._staged.pop(job).close()
         job.document.close()
+        if staged.pdf_error:
+            self._no_pdf(job, staged.pdf_error)
         if outcome is Outcome.WRITTEN:
             self._progress.written(job.path, self._markdown_of(job), list(staged.incomplete))
         elif outcome is Outcome.WITHHELD:

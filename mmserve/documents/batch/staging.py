@@ -18,6 +18,7 @@ from mmserve.documents.findings import Status
 from mmserve.documents.options import FIGURES_SUFFIX, SUFFIXES
 from mmserve.documents.parsed import ParsedPage
 from mmserve.documents.render.figures import extract_figures
+from mmserve.documents.searchable.writer import SearchablePdf
 from mmserve.documents.source.document import file_digest
 from mmserve.errors import DocumentError
 
@@ -36,8 +37,10 @@ def writing(path: Path) -> Iterator[None]:
 class StagedFiles:
     """The files that the caller has not moved away are deleted by `close`."""
 
-    def __init__(self, job: DocumentJob) -> None:
+    def __init__(self, job: DocumentJob, pdf: SearchablePdf | None) -> None:
         self.digests: dict[str, str] = {}  # by the name that each is to have; filled after the last page
+        self.pdf_error: DocumentError | None = None  # it costs none of the other files
+        self._pdf = pdf
         self._job = job
         self._statuses: set[Status] = set()
         self._assembler = Assembler(job.document, job.numbers, make_writers(job.outputs, job.source))
@@ -67,6 +70,10 @@ class StagedFiles:
         async with aclosing(self._assembler.add(page.number, page.reading, page.image)) as pieces:
             async for kind, text in pieces:
                 self._append(name + SUFFIXES[kind], text.encode(errors="replace"))
+        if self._pdf:
+            self._pdf.add(page.number, page.reading)
+            if self.is_finished:
+                await self._save_pdf(self._pdf, self.folder / (name + SUFFIXES["pdf"]))
         if self.is_finished:
             await asyncio.to_thread(self._seal)
 
@@ -86,6 +93,13 @@ class StagedFiles:
 
     def close(self) -> None:
         self._temporary.cleanup()
+
+    async def _save_pdf(self, pdf: SearchablePdf, path: Path) -> None:
+        try:
+            await pdf.save(path)
+        except DocumentError as error:
+            self.pdf_error = error
+            path.unlink(missing_ok=True)
 
     def _add_figures(self, page: ParsedPage, folder: str) -> None:
         above, beside = posixpath.split(folder)  # a link starts from the file that holds it

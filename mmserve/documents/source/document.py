@@ -165,9 +165,9 @@ class FileDocument:
         self.key = uuid.uuid4().hex
         self.max_pixels = max_pixels
         self.frames: tiff.TiffFrames | None = None  # other formats' frames are animation or previews
-        self._path = path
+        self.path = path
         self._resolution = resolution
-        self._password = password
+        self.password = password
         self._pdf: pdfium.PdfDocument | None = None
         self._num_drawn = 0  # since it was opened
         with as_document_errors(), path.open("rb") as file:
@@ -184,25 +184,25 @@ class FileDocument:
 
     def render(self, number: int) -> Page:
         """Pages count from 1."""
-        with self._unchanged():
+        with self.unchanged():
             if self.is_pdf:
-                if self._num_drawn >= PAGES_PER_OPENING and self._path.exists():
+                if self._num_drawn >= PAGES_PER_OPENING and self.path.exists():
                     self.close()
                 self._num_drawn += 1
                 return self._render_pdf(number)
-            with self._open_image(number) as image:
+            with self.open_image(number) as image:
                 return image_page(number, image, self._resolution)
 
     def check_pixels(self) -> None:
         """An image that was cut short has a sound header, so only decoding it shows the damage."""
-        with self._unchanged(), self._open_image(1) as image, images.decoding():
+        with self.unchanged(), self.open_image(1) as image, images.decoding():
             image.draft(None, (1, 1))  # a JPEG is then decoded at an eighth of its size
             image.load()
 
     def outline(self) -> list[Bookmark]:
         if not self.is_pdf:
             return []
-        with self._unchanged(), self._open_pdf() as pdf:
+        with self.unchanged(), self.open_pdf() as pdf:
             return read_outline(pdf)
 
     def close(self) -> None:
@@ -214,52 +214,50 @@ class FileDocument:
 
     def _count_pages(self) -> int:
         if self.is_pdf:
-            with self._open_pdf() as pdf:
+            with self.open_pdf() as pdf:
                 count = len(pdf)
         else:
             count = len(self.frames.page_offsets) if self.frames else 1
         if count < 1:
             raise BadDocument("it has no pages; export it or fetch it again")
         if not self.is_pdf:
-            with self._open_image(1):  # so that a file that is no image is refused at once
+            with self.open_image(1):  # so that a file that is no image is refused at once
                 pass
         return count
 
     @contextmanager
-    def _unchanged(self) -> Iterator[None]:
+    def unchanged(self) -> Iterator[None]:
         with as_document_errors():
             # A file that is open can still be read once it has been moved. One that was only touched is the same.
             with suppress(FileNotFoundError):
-                if (stamp := self._read_stamp()) != self._stamp and file_digest(self._path) != self.digest:
+                if (stamp := self._read_stamp()) != self._stamp and file_digest(self.path) != self.digest:
                     raise DocumentError("the file changed while it was being parsed; run again")
                 self._stamp = stamp
             yield
 
     def _read_stamp(self) -> tuple[int, int]:
-        status = self._path.stat()
+        status = self.path.stat()
         return status.st_size, status.st_mtime_ns
 
     @contextmanager
-    def _open_pdf(self) -> Iterator[pdfium.PdfDocument]:
+    def open_pdf(self) -> Iterator[pdfium.PdfDocument]:
         with PDFIUM_LOCK:
             if self._pdf is None:
                 self._read_stamp()  # PDFium would call a missing file damaged
-                self._pdf = load_pdf(self._path, self._password)
+                self._pdf = load_pdf(self.path, self.password)
             yield self._pdf
 
     @contextmanager
-    def _open_image(self, number: int) -> Iterator[Image.Image]:
+    def open_image(self, number: int) -> Iterator[Image.Image]:
         frames = self.frames
         file = (
-            tiff.TiffFromFrame(self._path, frames.page_offsets[number - 1])
-            if frames
-            else self._path.open("rb")
+            tiff.TiffFromFrame(self.path, frames.page_offsets[number - 1]) if frames else self.path.open("rb")
         )
         with file, identify_image(file, self.max_pixels) as image:
             yield image
 
     def _render_pdf(self, number: int) -> Page:
-        with self._open_pdf() as pdf:
+        with self.open_pdf() as pdf:
             return draw_page(pdf, number - 1, self._resolution.pixels_per_point)
 
 

@@ -33,13 +33,20 @@ class ChildPool:
         self._is_closed = False
 
     async def run(
-        self, owner: object, call: Callable[..., T], subject: Held | None = None, *, extra_bytes: int = 0
+        self,
+        owner: object,
+        call: Callable[..., T],
+        subject: Held | None = None,
+        *,
+        extra_bytes: int = 0,
+        extra_seconds: float = 0,
     ) -> T:
         """Pickles `call` to a child. Owners take turns, and cancelling drops the call or kills its child.
 
         The call gets the child's own copy of `subject`, which lasts until `release`.
         """
         limits = replace(self._limits, num_bytes=self._limits.num_bytes + extra_bytes)
+        limits = replace(limits, seconds=limits.seconds + extra_seconds)
         job = PoolJob(owner=owner, call=call, subject=subject, limits=limits)
         with self._changed:
             if self._is_closed:

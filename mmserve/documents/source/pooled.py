@@ -17,7 +17,6 @@ from PIL import Image
 from mmserve.documents.model import Block
 from mmserve.documents.source.document import (
     FileDocument,
-    PageSource,
     Resolution,
     as_document_errors,
     image_page,
@@ -40,6 +39,7 @@ class ImageDocument:
     num_pages = 1
 
     def __init__(self, image: Image.Image, resolution: Resolution) -> None:
+        self.image = image
         self.outline: list[Bookmark] = []
         with as_document_errors():
             self._page = image_page(1, image, resolution)
@@ -53,7 +53,7 @@ class ImageDocument:
     def render(self, number: int) -> Page:
         return self._page
 
-    async def run(self, call: Callable[[PageSource], T]) -> T:
+    async def run(self, call: Callable[..., T], *, extra_seconds: float = 0) -> T:
         return await asyncio.to_thread(call, self)
 
     def close(self) -> None:
@@ -95,10 +95,12 @@ class PooledDocument:
         """What goes before a drawn page's own blocks: the name of an attachment that starts there."""
         return [] if isinstance(self.file, FileDocument) else self.file.attached[number].title
 
-    async def run(self, call: Callable[[PageSource], T]) -> T:
+    async def run(self, call: Callable[..., T], *, extra_seconds: float = 0) -> T:
         """Calls it in a child, with the file as that child holds it open. Raises `DocumentError`."""
         extra_bytes = 0 if self.file.is_pdf else BYTES_PER_PIXEL * self.file.max_pixels
-        return await self._pool.run(self, call, self.file, extra_bytes=extra_bytes)
+        return await self._pool.run(
+            self, call, self.file, extra_bytes=extra_bytes, extra_seconds=extra_seconds
+        )
 
     def close(self) -> None:
         """Has the children close the file, and frees what was copied of it."""

@@ -9,6 +9,7 @@ import argparse
 import json
 import re
 from collections import Counter
+from functools import partial
 from pathlib import Path
 
 from rapidfuzz import fuzz
@@ -106,12 +107,19 @@ def pairs(expected, got, path=""):
             if got is None or name in got:
                 yield from pairs(each, got and got[name], f"{path}.{name}".lstrip("."))
     elif isinstance(expected, list):
-        for at, each in enumerate(expected):
+        free = list(got or [])
+        for each in expected:
             own = {name: value for name, value in each.items() if not got or name in got[0]}
-            yield from pairs(own, got[at] if at < len(got or []) else None, path + "[]")
-        yield from ((path + "[]", None, {"value": "a row too many"}) for _ in (got or [])[len(expected) :])
+            best = max(free, key=partial(num_right, own), default=None)
+            free = [row for row in free if row is not best]
+            yield from pairs(own, best, path + "[]")
+        yield from ((path + "[]", None, {"value": "a row too many"}) for _ in free)
     elif got is None or "value" in got:
         yield path, expected, got
+
+
+def num_right(expected, row):
+    return sum(verdict(wanted, got) == "right" for _, wanted, got in pairs(expected, row))
 
 
 def verdict(expected, got):

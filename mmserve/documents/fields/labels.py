@@ -4,12 +4,16 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from mmserve.documents.fields.sheet import Phrase, Span
+from mmserve.documents.fields.phrases import Phrase, Span
 from mmserve.documents.fields.terms import HAN, Terms, is_known, terms_of
-from mmserve.documents.fields.values import PATTERNS, find_dates
+from mmserve.documents.fields.values import CHECKBOX, PATTERNS, find_dates
 
 COLONS = (":", "\uff1a", "#")
-TOKEN = re.compile(rf"[:\uff1a#]|[{HAN}]+|[^\W\d_]+\.(?=\d)|(?:[^\s:\uff1a#{HAN}]|(?<=\d):(?=\d)|:(?=//))+")
+TOKEN = re.compile(
+    rf"[:\uff1a#☐☑☒]|[{HAN}]+|[^\W\d_]+[.°](?=\d)|(?:[^\s:\uff1a#☐☑☒{HAN}]|(?<=\d):(?=\d)|:(?=//))+"
+)
+UNLIKE_LABELS = (PATTERNS["email"], PATTERNS["url"], CHECKBOX)
+OPENING = re.compile(r"\W*(?:\d{1,2}[.)]\W*)?")
 MAX_LABEL_WORDS = 7  # a longer run with no colon is prose
 PROSE_WORDS = 4  # those just before a value may still name it, as in "cover is effective from 5 May"
 
@@ -27,9 +31,14 @@ class Label:
         return self.span.phrase
 
     @property
+    def opens_phrase(self) -> bool:
+        """But for a bullet, or an item's number."""
+        return bool(OPENING.fullmatch(self.phrase.text, 0, self.span.start))
+
+    @property
     def stands_alone(self) -> bool:
         """Its value, if it has one, is in another phrase."""
-        return self.rest.end == len(self.phrase.text) and not re.search(r"\w", self.rest.text)
+        return self.rest.end == len(self.phrase.text) and not re.search(r"[\w☐☑☒✓✔]", self.rest.text)
 
 
 def find_labels(phrase: Phrase) -> list[Label]:
@@ -43,10 +52,11 @@ def find_labels(phrase: Phrase) -> list[Label]:
             while first > 0 and all(map(is_known, terms_of(run[first - 1][0]) or ["?"])):
                 first -= 1
             run = run[first:]
-        is_prose = not colon and len(run) > MAX_LABEL_WORDS
-        if is_prose and run[-1].end() == len(phrase.text):
+        is_in_sentence = run[0][0].islower() and phrase.text.count(" ") > MAX_LABEL_WORDS
+        is_prose = not colon and (len(run) > MAX_LABEL_WORDS or is_in_sentence)
+        if is_prose and (run[-1].end() == len(phrase.text) or run[-1][0] in ("and", "or")):
             continue
-        span = Span(phrase, run[-PROSE_WORDS if is_prose else 0].start(), run[-1].end())
+        span = Span(phrase, run[-PROSE_WORDS if is_prose else 0 :][0].start(), run[-1].end())
         if colon and labels:
             labels[-1].rest = labels[-1].rest._replace(end=span.start)
         rest = Span(phrase, (colon or run[-1]).end(), len(phrase.text))
@@ -58,7 +68,7 @@ def find_labels(phrase: Phrase) -> list[Label]:
 def runs_of_words(phrase: Phrase) -> Iterator[tuple[list[re.Match[str]], re.Match[str] | None, bool]]:
     """Each with the colon that ends it, if one does, and whether it comes straight after one."""
     text = phrase.text
-    values = [*find_dates(text), *PATTERNS["email"].finditer(text), *PATTERNS["url"].finditer(text)]
+    values = [*find_dates(text), *(found for each in UNLIKE_LABELS for found in each.finditer(text))]
     in_values = {at for value in values for at in range(*value.span())}
     tokens = list(TOKEN.finditer(text))
     run: list[re.Match[str]] = []

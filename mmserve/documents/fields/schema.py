@@ -76,6 +76,9 @@ class Field:
             yield from each.leaves()
 
 
+ANY_TEXT = Field((), "string", Keywords(), {})
+
+
 def refuse(reason: str) -> NoReturn:
     raise BadOption(f"schema: {reason}", "schema")
 

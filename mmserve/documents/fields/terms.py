@@ -12,9 +12,10 @@ from mmserve.documents.fields.vocabulary import FILLERS, LOCAL_SIGNS, SYNONYMS
 from mmserve.documents.text import without_accents
 
 HAN = "\u3040-\u30ff\u3400-\u9fff"
-WORD = re.compile(rf"[{HAN}]|n°|[^\W\d_{HAN}]+|[#%]|(?<![\w.,])\d+(?![\w.,%])")
+WORD = re.compile(rf"[{HAN}]|n°|[^\W\d_{HAN}]+|#|(?<!\d)(?<!\d )%|(?<![\w.,])\d+(?![\w.,%])")
 CAMEL_HUMP = re.compile(r"(?<=[a-z]{2})(?=[A-Z][a-z]|[A-Z]{2})|(?<=[A-Z]{2})(?=[A-Z][a-z]{2})")
 MAX_PHRASE_WORDS = 4
+MAX_STEM_LETTERS = 20
 MIN_LETTERS_TO_MISSPELL = 6  # shorter words that differ by one letter are other words
 
 Terms = tuple[str, ...]
@@ -79,7 +80,7 @@ def terms_of_word(word: str) -> Terms:
     if (singular,) in CONCEPTS:
         return CONCEPTS[singular,]
     # A compound, as German and Dutch write them, or two words whose space was lost.
-    for cut in range(3, len(word) - 1):
+    for cut in range(3, min(len(word) - 1, MAX_STEM_LETTERS)):
         head, tail = word[:cut], (word[cut:],)
         for stem in (head,), (head.removesuffix("s"),):
             if stem in CONCEPTS and tail in CONCEPTS:

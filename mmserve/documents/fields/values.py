@@ -49,21 +49,26 @@ NUMBER = re.compile(
     r"|(?<![\w.])\.\d+"
     rf")(?![-/:.,]?\d)(?: ?(?P<scale>{'|'.join(SCALES)})(?![a-z]))?(?P<percent> ?%)?(?P<close>\)|-(?!\S))?",
 )
+TICKED = r"[☒☑✓✔✅]|\[[xX✓]\]"
+UNTICKED = r"[☐□]|\[ ?\]"
+CHECKBOX = re.compile(f"{TICKED}|{UNTICKED}")
 PATTERNS = {
     "time": TIME,
     "email": re.compile(r"(?<![\w.+-])[\w.+-]{1,64}@[\w-]+(?:\.[\w-]+)+", re.ASCII),
     "url": re.compile(r"(?:https?://|www\.)[^\s,;|]*[\w/]", re.IGNORECASE),
     "phone": re.compile(r"(?<![\d+])\+?\(?\d(?:[-.() ]{0,3}\d){6,14}(?!\d)"),
-    "iban": re.compile(r"\b[A-Z]{2}\d\d(?: ?[A-Z\d]{4}){2,7}(?: ?\d{1,3})?\b"),
+    "iban": re.compile(r"\b[A-Z]{2}\d\d(?: ?[A-Z\d]{4}){2,7}(?: ?\d{1,3})?\b", re.ASCII),
     # A code may go on after a space, with more digits.
     "number": re.compile(
-        rf"(?:[A-Z]{{1,4}} )?[^\s:,;#{HAN}]{{0,40}}\d(?:[^\s,;{HAN}]*[^\W{HAN}])?(?: \d+(?![^\s,;]))*"
+        rf"(?:[A-Z]{{1,4}} )?[^\s:,;#°º{HAN}]{{0,40}}\d(?:[^\s,;{HAN}]*[^\W{HAN}])?(?: \d+(?![^\s,;]))*"
     ),
 }
 
 
 def find_dates(text: str) -> list[re.Match[str]]:
     found: list[re.Match[str]] = []
+    if not re.search(r"\d\d", text):
+        return found
     for match in sorted(chain(*(each.finditer(text) for each in DATES)), key=re.Match.start):
         if not (found and match.start() < found[-1].end()) and date_readings(match):
             found.append(match)
@@ -106,6 +111,12 @@ def years(digits: str) -> list[int]:
     return [1900 + year] * (year >= EITHER_CENTURY.start) + [2000 + year] * (year < EITHER_CENTURY.stop)
 
 
+def is_iban(text: str) -> bool:
+    """By its check digits, since many a reference has the same form."""
+    plain = text.replace(" ", "")
+    return int("".join(str(int(char, 36)) for char in plain[4:] + plain[:4])) % 97 == 1
+
+
 def to_time(match: re.Match[str]) -> time:
     hour = int(match[1])
     if match[4]:
@@ -131,8 +142,10 @@ class Figure:
 
 def find_figures(text: str) -> Iterator[Figure]:
     """The numbers that are no part of a date, a time or a code."""
+    characters = list(text)
     for taken in (*find_dates(text), *TIME.finditer(text)):
-        text = text[: taken.start()] + "|" * len(taken[0]) + text[taken.end() :]
+        characters[taken.start() : taken.end()] = "|" * len(taken[0])
+    text = "".join(characters)
     for match in NUMBER.finditer(text):
         start, end = match.start("digits"), max(match.end(part) for part in ("digits", "scale", "percent"))
         sign = (match["currency"] or "").strip(". ")

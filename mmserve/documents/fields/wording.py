@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from mmserve.documents.fields.labels import Label
 from mmserve.documents.fields.schema import Field
 from mmserve.documents.fields.terms import Terms, is_known, is_same, terms_of, words_of
+from mmserve.documents.fields.vocabulary import WEAK_WORDS
 
 # These name a sort of value, which a label may leave unsaid. Of several, the first decides.
 KINDS = (
@@ -24,13 +25,16 @@ KINDS = (
 )
 ADDRESS_PARTS = ("street", "postcode", "city", "state", "country")
 PARTIES = ("seller", "customer", "shipping")
+DIRECTIONS = {"from": "seller", "to": "customer"}  # as labels by themselves
 MONEY = frozenset({"total", "subtotal", "amount", "price", "discount", "tip", "change", "cash", "rounding"})
 # A label need not have these to answer a field that has them.
-OPTIONAL = frozenset({*KINDS, "document", "issue", "final"})
+OPTIONAL = frozenset({*KINDS, "document", "issue", "final", *WEAK_WORDS})
 # And it may have these, though the field has not.
-HARMLESS = frozenset({"document", "issue", "name", "amount", "final", "gross", "net", "registration"})
+HARMLESS = frozenset(
+    {"document", "issue", "name", "amount", "final", "gross", "net", "registration", *WEAK_WORDS}
+)
 HARMLESS_FOR = {
-    "amount": {"total", "due", "percent", "payment", "price", "quantity"},
+    "amount": {"total", "due", "payment", "price", "quantity"},
     "percent": {"total"},
     "date": {"time"},
     "time": {"date"},
@@ -39,16 +43,20 @@ HARMLESS_FOR = {
 FORMATS = {"date": "date", "date-time": "date", "time": "time", "email": "email", "uri": "url", "url": "url"}
 QUOTED = re.compile(r"""(?<!\w)["'\u2018\u201c`]([^"'\u2018-\u201d`]{2,40})["'\u2019\u201d`]""")
 CLAUSE_END = re.compile(r"[,;(\n\uff0c\u3002]|\.\s| (?:that|which|who|where|when|as|if|in|e\.g) ")
+MAX_WORDING_CHARACTERS = 200
 WORD_COST = 0.35  # of each word in a label that the field does not ask for
 
 
 @dataclass(frozen=True)
 class Wording:
     terms: frozenset[str]
-    words: frozenset[str]  # as the schema spells them
     kind: str  # one of KINDS, or "text"
+    words: frozenset[str] = frozenset()  # as the schema spells them
     party: str = ""  # whose value it is
-    context: frozenset[str] = frozenset()  # the terms of the objects that it is in
+    owner: frozenset[str] = frozenset()  # the terms of the objects that it is in, if they are no party
+    needs_section: bool = (
+        False  # its label would fit anyone's value, so it counts only under its owner's name
+    )
 
     @property
     def needed(self) -> frozenset[str]:
@@ -71,9 +79,13 @@ class Wording:
             or not (self.needed or self._is_named(shared, label))
         ):
             return 0
-        allowed = self.terms | self.context | HARMLESS | HARMLESS_FOR.get(self.kind, set()) | {self.party}
+        allowed = self.terms | self.owner | HARMLESS | HARMLESS_FOR.get(self.kind, set()) | {self.party}
         if self.kind == "text" and not self.party:
             allowed |= {"number"}  # as `order` is answered by "Order No"
+        if self.needed <= set(DIRECTIONS) and self.needed and not (label.has_colon or label.stands_alone):
+            return 0  # "to" is a label only by itself
+        if "due" in self.terms:
+            allowed |= {"payment"}
         if self.is_total:
             allowed -= {"quantity"}
         extra = [term for term in offered if term not in allowed]
@@ -81,7 +93,7 @@ class Wording:
             return 0
         # The last word says what a label is of: "Room charges" are no rooms, but "Vehicle colour" is a colour.
         trailing = [term for term in offered[max(map(offered.index, shared)) :] if term in extra]
-        if trailing and self.kind in ("text", "name", "address", "number"):
+        if trailing and self.kind != "date" and not (self.needed and self.needed <= MONEY | {"tax"}):
             return 0
         cost = WORD_COST * (len(extra) + len(trailing) + 2 * len(missing) + label.is_prose) / len(shared)
         spelled = len(self.words.intersection(words_of(label.span.text))) / len(self.words or {""})
@@ -90,26 +102,32 @@ class Wording:
     def _is_named(self, shared: frozenset[str], label: Label) -> bool:
         """For a field that asks only for a kind of value, such as `date`, or for a party."""
         if self.kind == "number":
-            return "document" in label.terms or self.party in shared
+            return self.party in shared if self.party else "document" in label.terms or self.needs_section
         if self.kind == "name":
-            return self.party in shared if self.party else set(label.terms) <= self.terms | self.context
+            return self.party in shared or set(label.terms) <= self.terms | self.owner
         return (
             self.kind in shared or (self.party in shared and self.kind == "address") or self.terms <= shared
         )
 
 
-def make_wording(field: Field, text: str, context: Terms) -> Wording:
+def read_wording(field: Field, text: str, context: Terms) -> list[Wording]:
     terms = set(terms_of(text))
     words = frozenset(words_of(text))
     party = next((term for term in (*terms_of(text), *context[::-1]) if term in PARTIES), "")
     kind = kind_of(field, terms)
     if kind in ("amount", "date", "percent", "text", "number") and party == "shipping" and party in terms:
         party = ""  # a delivery's date or its cost is no party's
-    if terms <= OPTIONAL and kind != "currency":
-        terms |= set(context) - OPTIONAL - set(PARTIES)  # as in subtotal.amount
     if party and kind == "text" and terms <= {party}:
         kind = "name"
-    return Wording(frozenset(terms | {party} - {""}), words, kind, party, frozenset(context))
+    owner = frozenset() if kind == "currency" else frozenset(context) - OPTIONAL - set(PARTIES)
+    wording = Wording(frozenset(terms | {party} - {""}), kind, words, party, owner)
+    if wording.needed or not owner:
+        return [wording]
+    # `subtotal.amount` is labelled "Subtotal", and `driver.name` "Driver", or "Name" under that heading.
+    return [
+        replace(wording, terms=wording.terms | owner, owner=frozenset()),
+        replace(wording, needs_section=True),
+    ]
 
 
 def kind_of(field: Field, terms: set[str]) -> str:
@@ -132,22 +150,30 @@ def wordings(field: Field, *, skipped: int = 0) -> list[Wording]:
     context = terms_of(" ".join(parents))
     description = field.keywords.description or ""
     texts = [*QUOTED.findall(description), name, field.keywords.title or "", CLAUSE_END.split(description)[0]]
-    found = [make_wording(field, text, context) for text in texts if words_of(text) and len(text) < 200]
+    usable = (text for text in texts if words_of(text) and len(text) <= MAX_WORDING_CHARACTERS)
+    found = [each for text in usable for each in read_wording(field, text, context)]
     found += [other for each in found for other in alternatives(each)]
     unique = {(each.terms, each.kind): each for each in reversed(found) if each.terms}
     return [each for each in found if unique.get((each.terms, each.kind)) is each]
 
 
 def alternatives(wording: Wording) -> list[Wording]:
-    """Other names that the same amount goes by."""
+    """Other names that the same value goes by."""
     needed = wording.needed
-    if wording.kind != "amount":
-        return []
-    if needed == {"total"}:
-        others = ["due", "amount", "net", "paid"]
+    if wording.kind in ("name", "address") and not needed:
+        others = [way for way, party in DIRECTIONS.items() if party == wording.party]
+        return [replace(wording, terms=frozenset({way}), party="", needs_section=False) for way in others]
+    if wording.kind == "date":
+        others = ["from"] * (needed == {"start"}) + ["to"] * (needed == {"end"})
+    elif wording.kind != "amount" or not needed:
+        others = []
+    elif needed == {"total"}:
+        others = ["due", "amount", "net"]
     elif needed in ({"subtotal"}, {"untaxed"}, {"net"}):
         others = ["subtotal", "untaxed", "net"]
-    elif needed <= {"due", "gross"} or ("total" in wording.terms and needed <= {"paid", "price"}):
+    elif (needed <= {"due", "gross"} and "balance" not in wording.words) or (
+        "total" in wording.terms and needed <= {"paid", "price"}
+    ):
         others = ["total", "due"]
     else:
         others = []

@@ -6,8 +6,10 @@ from typing import Any
 from PIL.Image import Image
 
 from mmserve.documents.boxes import enclosing
-from mmserve.documents.fields.arrays import Record, Records, find_values
-from mmserve.documents.fields.reading import Found
+from mmserve.documents.fields.index import Index
+from mmserve.documents.fields.lists import find_list
+from mmserve.documents.fields.reader import Found
+from mmserve.documents.fields.records import Record, RecordSearch
 from mmserve.documents.fields.schema import Field, parse_schema
 from mmserve.documents.fields.search import Search
 from mmserve.documents.fields.sheet import Sheet
@@ -35,8 +37,8 @@ class FieldsWriter:
         return ""
 
     def finish(self) -> str:
-        search = Search(self._sheets, self._schema)
-        values, fields = fill(self._schema, find_scalars(self._schema, search), search)
+        index = Index(self._sheets, self._schema)
+        values, fields = fill(self._schema, find_scalars(self._schema, Search(index)), index)
         problems = [f"page {number}: {each}" for number, listed in self._problems.items() for each in listed]
         result = {"version": FIELDS_VERSION, "source": self._source, "values": values, "fields": fields}
         return json.dumps(result | {"problems": problems}, ensure_ascii=False, indent=2) + "\n"
@@ -55,20 +57,20 @@ def find_scalars(schema: Field, search: Search) -> Record:
     }
 
 
-def fill(field: Field, record: Record, search: Search) -> tuple[Any, Any]:
+def fill(field: Field, record: Record, index: Index) -> tuple[Any, Any]:
     """The field's value, and the same with its evidence."""
     if field.properties:
-        filled = {name: fill(each, record, search) for name, each in field.properties.items()}
+        filled = {name: fill(each, record, index) for name, each in field.properties.items()}
         return {name: pair[0] for name, pair in filled.items()}, {
             name: pair[1] for name, pair in filled.items()
         }
     if items := field.items:
         records = (
-            Records(field, search).find()
+            RecordSearch(field, index).find()
             if items.properties
-            else [{items: each} for each in find_values(field, search)]
+            else [{items: each} for each in find_list(field, index)]
         )
-        pairs = [fill(items, each, search) for each in records[: field.keywords.max_items]]
+        pairs = [fill(items, each, index) for each in records[: field.keywords.max_items]]
         return [pair[0] for pair in pairs], [pair[1] for pair in pairs]
     evidence = describe(record[field]) if field in record else NOTHING
     return evidence["value"], evidence

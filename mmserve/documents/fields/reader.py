@@ -2,18 +2,20 @@
 
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from datetime import datetime
 from typing import Any
 
 import regex
 
+from mmserve.documents.fields.phrases import Span
 from mmserve.documents.fields.schema import Field, Keywords
-from mmserve.documents.fields.sheet import Span
 from mmserve.documents.fields.terms import HAN, currencies, terms_of
 from mmserve.documents.fields.values import (
     PATTERNS,
+    TICKED,
     TIME,
+    UNTICKED,
     Conventions,
     Figure,
     find_dates,
@@ -23,11 +25,11 @@ from mmserve.documents.fields.values import (
 from mmserve.documents.text import fold, line_separator, one_line
 
 PATTERN_SECONDS = 0.02  # a user's pattern may backtrack without end
-TICKED = r"[☒☑✓✔✅]|\[[xX✓]\]"
-UNTICKED = r"[☐□]|\[ ?\]"
 YES = re.compile(rf"(?:{TICKED}|(?:yes|true|ja|oui|sí|是|y$|x$)\b)", re.IGNORECASE)
 NO = re.compile(rf"(?:{UNTICKED}|(?:no|false|nein|nee|non|否|n)\b(?![./]?\s*[\w/]))", re.IGNORECASE)
-CURRENCY = re.compile(r"(?<![A-Za-z])(?:[A-Z]{0,2}[$€£¥￥₹]|[A-Z][A-Za-z]{1,2}(?![A-Za-z])|zł)|[元円]")
+CURRENCY = re.compile(
+    r"(?<![A-Za-z])[A-Z]{0,2}[$€£¥￥₹]|(?:\b|(?<=\d[.,]\d\d))(?:[A-Z][A-Za-z]{1,2}|zł)(?![A-Za-z])|[元円]"
+)
 ASKS_FOR_ISO = re.compile(r"\bISO\b|YYYY-MM-DD", re.IGNORECASE)
 ORDERS = {"dmy": r"day.first|\bDD?[-./]MM?[-./]YY", "mdy": r"month.first|\bMM?[-./]DD?[-./]YY"}
 
@@ -39,11 +41,15 @@ class Found:
     figure: Figure | None = None
     amount: float = 0  # of the figure, to compare it with others
     label: Span | None = None
-    score: float = field(default=0, compare=False)
+    score: float = 0
 
     @property
-    def order(self) -> tuple[int, ...]:
-        return (*self.spans[0].phrase.order, self.spans[0].start)
+    def is_money(self) -> bool:
+        return bool(self.figure and self.figure.is_money)
+
+    @property
+    def is_percent(self) -> bool:
+        return bool(self.figure and self.figure.is_percent)
 
     @property
     def text(self) -> str:

@@ -1,7 +1,8 @@
 """Guesses a sequence's next tokens, from the caller's prediction and from the sequence's own text.
 
 Two guessers run on every token, and each kind of guess keeps its own hit rate. The likelier guess
-is drafted, and its rate tells the scheduler whether checking it is worth a wider step.
+is drafted, and its rate tells the scheduler whether checking it is worth a wider step. Where the model's
+format fixes the next token, that is the only guess.
 """
 
 from bisect import bisect_left
@@ -9,11 +10,13 @@ from collections.abc import Hashable
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from mmserve.scheduling.template import NUMBER, OUTSIDE, Template
+
 # Lengths of context, longest first. 16 spans a DocTags box, so it tells the four numbers apart.
 ORDERS = (16, 8, 4, 2, 1)
 SEARCH_ORDERS = (3, 2, 1)
 SURE_RUN = 3  # matching this many tokens in a row means that the alignment is right
-NUMBER = -1  # stands for any all-digit token in a context
+FIXED_PRIOR = 0.98
 MIN_CHANCE = 0.1  # a draft ends where it is less likely than this to be right
 MAX_CATCH_UP = 256  # the most tokens learnt in one call, since the device waits for it
 
@@ -23,6 +26,7 @@ class Vocabulary:
     numbers: frozenset[int]  # all-digit tokens: in markup they vary while what surrounds them recurs
     bare: dict[int, int]  # " word" -> "word"
     line_breaks: frozenset[int]
+    template: Template | None = None
 
 
 class Alignment(NamedTuple):
@@ -98,6 +102,7 @@ class Drafter:
         self._prediction = prediction
         self._num_read = start
         self._alignment = Alignment()
+        self._place = OUTSIDE  # in the template
         self._recent: list[int] = []
         self._shapes: tuple[int, ...] = ()  # the recent tokens, with all numbers alike
         self._followers: dict[int, tuple[int, int]] = {}  # context's hash -> (last follower, times in a row)
@@ -108,7 +113,7 @@ class Drafter:
         for token in tokens[max(self._num_read, len(tokens) - MAX_CATCH_UP) :]:
             self._learn(token)
         self._num_read = len(tokens)
-        state = self._alignment, self._recent, self._shapes
+        state = self._alignment, self._place, self._recent, self._shapes
         draft: Draft = []
         chance = 1.0
         while len(draft) < limit and (guesses := self._guesses(self._contexts())):
@@ -117,8 +122,13 @@ class Drafter:
                 break
             draft.append(Drafted(token, chance, guesses[-1].is_copied and guesses[-1].token == token))
             self._advance(token)
-        self._alignment, self._recent, self._shapes = state
+        self._alignment, self._place, self._recent, self._shapes = state
         return draft
+
+    def is_promising(self, tokens: list[int]) -> bool:
+        """Whether a draft would probably be sure. It takes far less time than making one."""
+        template = self._vocabulary.template
+        return template is not None and template.may_go_on(tokens[-2:])
 
     def _contexts(self) -> list[int]:
         # Where the prediction breaks a line, the model writes what it wrote at the last such place.
@@ -131,6 +141,10 @@ class Drafter:
 
     def _guesses(self, contexts: list[int]) -> list[Guess]:
         """At most two: one from the sequence's own text, then one from the prediction."""
+        if (template := self._vocabulary.template) and (fixed := template.fixed_at(self._place)) is not None:
+            # Whether a box comes depends on the tag, and whether a number has ended on its length.
+            clues = self._shapes[-1], self._shapes[-3:].count(NUMBER)
+            return [Guess(fixed, ("fixed", self._place, clues), FIXED_PRIOR, is_copied=False)]
         guesses = []
         own = None
         for level, context in enumerate(contexts):
@@ -169,5 +183,7 @@ class Drafter:
             *self._shapes[1 - ORDERS[0] :],
             NUMBER if token in self._vocabulary.numbers else token,
         )
+        if template := self._vocabulary.template:
+            self._place = template.advance(self._place, self._shapes[-1])
         if self._prediction:
             self._alignment = self._prediction.advance(self._alignment, self._recent)

@@ -124,7 +124,7 @@ class Scheduler:
 
     def allows(self, next_step: NextStep) -> bool:
         """Whether it can replace `plan`. A step with drafts needs the running one's tokens first."""
-        return self._widths.skips_drafting(len(next_step.plan.rows))
+        return self._widths.skips_drafting(next_step.selection.sequences)
 
     def commit(
         self, selection: Selection, plan: Plan, chosen: list[list[int]], seconds: float

@@ -16,6 +16,7 @@ WARM_STEPS = 4  # after these, the fit is good enough to tell an outlier
 OUTLIER_FACTOR = 4
 MAX_WASTED_SHARE = 0.01  # of decode time, on drafting that is then not used
 MAX_BACKOFF_STEPS = 256
+MIN_PROMISING_SHARE = 0.25  # of a batch's rows, to end a back-off
 
 
 class StepCost:
@@ -64,16 +65,21 @@ class WidthPolicy:
         # The device waits for a wide step's drafts, and a run of narrow steps needs none.
         self._costs[num_rows].observe(width, seconds + (self._drafting_seconds if width > 1 else 0))
 
-    def skips_drafting(self, num_rows: int) -> bool:
+    def skips_drafting(self, sequences: list[Sequence]) -> bool:
         """Whether the next step has width 1 whatever its tokens. Each yes shortens the back-off by a step."""
-        if self._backoff_steps <= 0 and self._widths_for(num_rows):
+        if not self._widths_for(len(sequences)):
+            return True
+        if self._backoff_steps <= 0:
+            return False
+        promising = sum(each.drafter.is_promising(each.tokens) for each in sequences if each.drafter)
+        if promising >= MIN_PROMISING_SHARE * len(sequences):
             return False
         self._backoff_steps -= 1
         return True
 
     def propose(self, sequences: list[Sequence]) -> tuple[int, list[Draft]]:
         """The step's width and, if that is above 1, each sequence's draft."""
-        if self.skips_drafting(len(sequences)):
+        if self.skips_drafting(sequences):
             return 1, []
         started = time.perf_counter()
         cost = self._costs[len(sequences)]

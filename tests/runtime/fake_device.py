@@ -105,6 +105,9 @@ class Guesser:
     chance: float = 0.9
     truth: tuple = ()
 
+    def is_promising(self, tokens):
+        return False
+
     def draft(self, tokens, limit):
         guesses = [*self.truth[len(tokens) :][: self.num_right], *[EOS - 1] * limit]
         return [Drafted(token, self.chance, is_copied=True) for token in guesses[:limit]]

@@ -139,6 +139,21 @@ def test_the_drafter_follows_reordered_paragraphs_and_learns_markup():
     assert math.isclose(tokens_per_step(page, random_text(900, seed=99)), alone, rel_tol=0.1)
 
 
+def test_what_doctags_fixes_of_a_box_is_drafted_from_the_first_box_on():
+    tokenizer = tiny_tokenizer(["<doctag>", "<text>", "</text>", "<picture>"]).backend_tokenizer
+    drafter = DrafterFactory(tokenizer, 999, 4096).create(Prompt([]), None)
+
+    def drafted(text):
+        tokens = tokenizer.encode(text).ids
+        draft = drafter.draft(tokens, 7)
+        return tokenizer.decode([guess.token for guess in draft if guess.chance > 0.5])
+
+    assert drafted("<doctag>") == ""
+    assert drafted(reply := "<doctag><text>") == "<loc_"
+    assert drafted(reply := reply + "<loc_123") == "><loc_"
+    assert drafted(reply + "><loc_4><loc_5><loc_6>the</text><picture>") == "<loc_"
+
+
 def test_text_layer_becomes_paragraphs():
     raw = (
         "Results\r\nThe ﬁrst line of this para\ufffegraph runs on to a hyphen-\r\n"

@@ -54,6 +54,17 @@ def test_drafts_that_take_longer_than_they_save_are_given_up(monkeypatch):
     assert mean_width(cost_per_place=0.05, chance=0.4) < 1.5
 
 
+def test_a_back_off_does_not_pass_over_sure_tokens(monkeypatch):
+    delay_drafting(monkeypatch, repeat(1))
+    policy = WidthPolicy(lambda rows: [4, 8])
+    sequence = Sequence(0, [0], 99, drafter=Guesser(0, chance=0.01))
+    assert policy.propose([sequence])[0] == 1
+    sequence.drafter.chance = 0.98
+    assert policy.propose([sequence])[0] == 1
+    sequence.drafter.is_promising = lambda tokens: True
+    assert policy.propose([sequence])[0] == 8
+
+
 def test_one_slow_draft_does_not_end_drafting(monkeypatch):
     delay_drafting(monkeypatch, chain([0] * 100, [1000], repeat(0)))
     assert mean_width(cost_per_place=0.05, chance=0.4) > 7.5

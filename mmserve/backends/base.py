@@ -37,6 +37,8 @@ class Tuning:
     gather_seconds: float = 0.0
     # How long tokens in mid-reply may wait for later ones. Each delivery takes the GIL from the device thread.
     delivery_seconds: float = 0.0
+    # Decode's share for the first task of a burst. It suits a device that does one thing at a time.
+    head_start_share: float = 0.0
     draft_widths: tuple[int, ...] = (4, 8)  # each is a graph for every row bucket that may draft
     # Each is a graph too, on a device whose ladders have the operation. All are in rising order.
     kv_buckets: tuple[int, ...] = ()  # constant KV lengths for masked decode, below the longest context

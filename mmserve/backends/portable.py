@@ -45,6 +45,7 @@ class PortableBackend(TorchLayers):
         decode_share=0.1,
         slices=SliceLimits(batch_patches=1024, seconds=0.14, units=1000),
         is_asynchronous=False,
+        head_start_share=0.8,
     )
 
     def describe(self) -> dict[str, str]:

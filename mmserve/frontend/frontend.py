@@ -2,6 +2,7 @@
 
 import asyncio
 import itertools
+import math
 import time
 from collections.abc import AsyncGenerator, Callable, Mapping
 from contextlib import aclosing, suppress
@@ -164,6 +165,7 @@ class Frontend:
         streamed: bool,
     ) -> list[RunningChoice]:
         arrived = time.perf_counter()
+        started_at = min(options.started_at or math.inf, time.time())  # a client's clock may be ahead
         preprocessor = self.require_ready().preprocessor
         with self.metrics.preparing.track_inprogress():
             grammar = await preprocessor.grammars.compile(options, request_ids[0])
@@ -178,6 +180,7 @@ class Frontend:
         for prepared in by_prompt:
             for request, output in prepared:
                 prompt = request.prompt
+                request.sequence.started_at = started_at
                 inbox = Inbox(
                     wakes_each_step=streamed or bool(options.stop_strings),
                     last_token_time=arrived,

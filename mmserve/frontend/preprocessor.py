@@ -122,6 +122,7 @@ class Preprocessor:
             tokens=list(prompt.tokens),
             max_new_tokens=min(options.max_tokens or room, room),
             priority=options.priority,
+            is_in_task=options.started_at is not None,
             rules=make_rules(options, self._eos_ids, grammar),
             drafter=self._drafters.create(prompt, prediction),
             awaits_images=bool(prompt.images),

@@ -25,6 +25,7 @@ from mmserve.runtime.runner import Runner
 from mmserve.runtime.timeline import Timeline
 from mmserve.runtime.warmup import warm_up_decoder, warm_up_encoder
 from mmserve.scheduling.blocks import BlockPool
+from mmserve.scheduling.head_start import HeadStart
 from mmserve.scheduling.scheduler import Scheduler
 from mmserve.scheduling.time_budget import TimeBudget
 from mmserve.scheduling.widths import WidthPolicy
@@ -162,6 +163,7 @@ def build_pipeline(
         time_budget,
         WidthPolicy(limits.draft_widths_for),
         runner.largest_prefill_graph,
+        HeadStart(tuning.head_start_share),
     )
     overlap = tuning.is_asynchronous if config.overlap is None else config.overlap
     metrics.captures.set_function(lambda: backend.num_captures)

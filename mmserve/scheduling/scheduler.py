@@ -12,6 +12,7 @@ from operator import attrgetter
 from typing import NamedTuple
 
 from mmserve.scheduling.blocks import BlockPool
+from mmserve.scheduling.head_start import HeadStart
 from mmserve.scheduling.next_step import NextStep
 from mmserve.scheduling.plan import MAX_WIDTH, Plan, Selection
 from mmserve.scheduling.sequence import Sequence
@@ -49,7 +50,9 @@ class Scheduler:
         time_budget: TimeBudget,
         widths: WidthPolicy,
         prefill_graph: PrefillGraph | None = None,
+        head_start: HeadStart | None = None,
     ) -> None:
+        self._head_start = head_start or HeadStart(0)
         self._prefill_graph = prefill_graph
         self._widths = widths
         self.blocks = blocks
@@ -62,6 +65,7 @@ class Scheduler:
         self._encoded_last = False
 
     def add(self, sequence: Sequence) -> None:
+        self._head_start.add(sequence, is_idle=not (self.waiting or self.running))
         insort(self.waiting, sequence, key=BY_RANK)
 
     def remove(self, sequence: Sequence) -> None:
@@ -79,7 +83,7 @@ class Scheduler:
     def admit(self) -> list[Sequence]:
         """Gives rows and blocks to waiting sequences, strictly by rank so that no long one starves."""
         admitted = []
-        while self.waiting and self._free_rows:
+        while self.waiting and (self._free_rows or self._make_room()):
             sequence = self.waiting[0]
             num_tokens = len(sequence.tokens) + LOOKAHEAD
             # A spare block for each running sequence, or the newcomer would soon be preempted.
@@ -96,10 +100,14 @@ class Scheduler:
         decoding = [sequence for sequence in self.running if sequence.is_decoding]
         if not decoding:
             self.time_budget.reset()
-        if not (decoding and (self.time_budget.decode_is_due or self._prefill_in_flight)) and (
+        self._head_start.update(self.running, len(self.waiting))
+        if not (decoding and (self._decode_is_due or self._prefill_in_flight)) and (
             prefilling := self._prefilling()
         ):
             return Selection(is_decode=False, sequences=prefilling)
+        if decoding and self._head_start.skips_step(self.running):
+            self.time_budget.reset()
+            return None
         for sequence in decoding:
             self._reserve(sequence)
         decoding = [sequence for sequence in decoding if sequence.is_decoding]  # less the preempted
@@ -107,13 +115,14 @@ class Scheduler:
 
     def may_encode(self) -> bool:
         """Encoding and prefill alternate, in the time that is not owed to decode."""
-        if self.time_budget.decode_is_due and any(sequence.is_decoding for sequence in self.running):
+        if self._decode_is_due and any(sequence.is_decoding for sequence in self.running):
             return False
         return not (self._encoded_last and self._prefilling())
 
     def encoded(self, seconds: float) -> None:
         self._encoded_last = True
         self.time_budget.spent_encoding(seconds)
+        self._head_start.spent_on_others(seconds)
 
     def plan(self, selection: Selection) -> Plan | None:
         """Drops from `selection` whatever has ended or been preempted since, so the two stay parallel."""
@@ -132,9 +141,11 @@ class Scheduler:
         """Appends a step's tokens to its sequences. chosen: [entry][place]."""
         if plan.is_decode:
             self.time_budget.spent_decoding(seconds)
+            self._head_start.spent_decoding(seconds)
             self._widths.observe(len(plan.rows), plan.width, seconds)
         else:
             self.time_budget.spent_prefilling(seconds, sum(map(len, plan.tokens)))
+            self._head_start.spent_on_others(seconds)
             self._prefill_in_flight = False
         accepted = []
         for entry, sequence in enumerate(selection.sequences):
@@ -145,6 +156,23 @@ class Scheduler:
                 if sequence.finish_reason:
                     self.remove(sequence)
         return accepted
+
+    @property
+    def _decode_is_due(self) -> bool:
+        return self.time_budget.decode_is_due or self._head_start.decode_is_due
+
+    def _make_room(self) -> bool:
+        """The first task takes a row from the last in rank, which loses nothing if it is still to be encoded."""
+        last = self.running[-1]
+        if not (
+            self._head_start.is_first(self.waiting[0])
+            and last.awaits_images
+            and last.rank > self.waiting[0].rank
+        ):
+            return False
+        self.remove(last)
+        self.add(last)
+        return True
 
     def _prefilling(self) -> list[Sequence]:
         return [sequence for sequence in self.running if not (sequence.is_decoding or sequence.awaits_images)]

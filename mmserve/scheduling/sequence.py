@@ -13,6 +13,8 @@ class Sequence:
     tokens: list[int]  # the prompt, then the output
     max_new_tokens: int
     priority: int = 0
+    started_at: float = 0.0  # its arrival, or the start of its task
+    is_in_task: bool = False  # one of the requests that a piece of work takes, such as a page
     rules: Rules = field(default_factory=Rules)
     drafter: Drafter | None = None
     awaits_images: bool = False
@@ -32,9 +34,9 @@ class Sequence:
         self.num_prompt = len(self.tokens)
 
     @property
-    def rank(self) -> tuple[int, int]:
+    def rank(self) -> tuple[int, float, int]:
         """Lower runs first."""
-        return self.priority, self.id
+        return self.priority, self.started_at, self.id
 
     @property
     def num_generated(self) -> int:

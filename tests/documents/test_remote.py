@@ -101,3 +101,21 @@ def test_no_proxy_as_people_write_it(environment, url, no_proxy, is_direct):
     environment("ALL_PROXY", "socks://127.0.0.1:1")
     environment("NO_PROXY", no_proxy)
     assert proxy_for(httpx.URL(url)) == (None if is_direct else "socks5://127.0.0.1:1")
+
+
+@pytest.mark.parametrize(
+    ("owner", "field"), [("mmserve", "started_at"), ("vllm", "priority"), ("other", None)]
+)
+def test_requests_rank_by_their_page_where_the_server_can(parse, model, tmp_path, owner, field):
+    model.listing = {"owned_by": owner}
+    assert parse(save_pages(tmp_path / "a.tif", 1, 2, 3), "--no-checks") == 0
+    bodies = [asked.body for asked in sorted(model.asked, key=lambda asked: asked.shade)]
+    assert {name for body in bodies for name in body} & {"started_at", "priority"} == {field} - {None}
+    assert not field or bodies[0][field] < bodies[1][field] < bodies[2][field]
+
+
+def test_a_server_that_refuses_a_priority_still_gives_its_logprobs(parse, model, tmp_path):
+    model.listing = {"owned_by": "vllm"}
+    model.script = lambda asked: 400 if "priority" in asked.body else name_the_shade(asked)
+    assert parse(save_pages(tmp_path / "a.tif", 1, 2), "--no-checks", "--concurrency", 1) == 0
+    assert [asked.body["logprobs"] for asked in model.asked] == [True] * 3

@@ -26,7 +26,7 @@ Results = dict[int, Tensor | Exception]
 
 @dataclass(eq=False)
 class EncodeRequest:
-    rank: tuple[int, int]
+    rank: tuple[float, ...]
     images: list[PreparedImage]
     keys: list[Hashable]  # of the images' tiles, in order
     missing: dict[Hashable, Tile] = field(default_factory=dict)
@@ -52,7 +52,7 @@ class Encoder:
     def has_work(self) -> bool:
         return bool(self._requests or self._launched)
 
-    def add(self, request_id: int, images: list[PreparedImage], rank: tuple[int, int]) -> None:
+    def add(self, request_id: int, images: list[PreparedImage], rank: tuple[float, ...]) -> None:
         tiles = [tile for image in images for tile in image.tiles]
         request = self._requests[request_id] = EncodeRequest(
             rank, images, [tile.key or object() for tile in tiles]

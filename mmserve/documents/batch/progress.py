@@ -1,11 +1,13 @@
 """What `mmserve parse` tells its user: a bar on a terminal, lines elsewhere, and a summary."""
 
 import asyncio
+import math
 import time
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Callable
 from datetime import timedelta
 from pathlib import Path
+from statistics import fmean
 
 from rich.console import Console, Group
 from rich.live import Live
@@ -20,6 +22,8 @@ REFRESH_SECONDS = 0.25
 MAX_SILENT_SECONDS = 30  # in a log
 MIN_LOG_SECONDS = 1
 MAX_PAGES_SHOWN = 8
+ENCODING_SHARE = 0.6  # of a page's time, roughly; it only credits the pages that are in flight
+MAX_WRITTEN_SHARE = 0.9  # a page that is longer than usual has not finished for that
 
 PagesInFlight = list[tuple[Path, int, PageActivity]]
 
@@ -40,6 +44,35 @@ def describe_stages(pages: PagesInFlight) -> str:
     return f"{counts}; {sum(activity.num_tokens for _, _, activity in pages):,} tokens"
 
 
+class TimeLeft:
+    """From the work done so far. Pages are read together, so much of it is in those that have not finished."""
+
+    def __init__(self) -> None:
+        self._in_flight: dict[tuple[Path, int], PageActivity] = {}
+        self._num_read = 0
+        self._lengths: deque[int] = deque(maxlen=100)  # in tokens, of the finished pages that the model wrote
+
+    def note(self, pages: PagesInFlight) -> None:
+        self._in_flight |= {(path, number): activity for path, number, activity in pages}
+
+    def finish(self, path: Path, number: int, *, is_reused: bool) -> None:
+        self._num_read += not is_reused  # a page from the store took no time, and says nothing of the pace
+        if (activity := self._in_flight.pop((path, number), None)) and activity.num_tokens:
+            self._lengths.append(activity.num_tokens)
+
+    def seconds(self, num_unfinished: int, elapsed: float) -> float | None:
+        """None until a page has been read."""
+        if not self._num_read:
+            return None
+        usual = fmean(self._lengths or [math.inf])
+        begun = sum(
+            ENCODING_SHARE + (1 - ENCODING_SHARE) * min(each.num_tokens / usual, MAX_WRITTEN_SHARE)
+            for each in self._in_flight.values()
+            if each.num_tokens
+        )
+        return elapsed * (num_unfinished - begun) / (self._num_read + begun)
+
+
 class ProgressReporter:
     def __init__(self) -> None:
         self._console = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
@@ -51,6 +84,7 @@ class ProgressReporter:
         self._task = self._bar.add_task("pages")
         self._num_expected = 0
         self._num_done = 0
+        self._time_left = TimeLeft()
         self._characters: Counter[str] = Counter()  # by who read them
         self.num_read = 0
         self.num_reused = 0
@@ -75,10 +109,14 @@ class ProgressReporter:
     async def watch(self, in_flight: Callable[[], PagesInFlight]) -> None:
         """Until it is cancelled. A page can take minutes, and the bar alone would stand still."""
         while True:
+            self._time_left.note(pages := in_flight())
             if self._console.is_terminal:
-                self._draw(in_flight())
-            elif time.monotonic() - self._last_said > MAX_SILENT_SECONDS and (pages := in_flight()):
-                self.say(f"{self._num_done}/{self._num_expected} pages; in flight: {describe_stages(pages)}")
+                self._bar.update(self._task, description=self._pace())
+                self._draw(pages)
+            elif time.monotonic() - self._last_said > MAX_SILENT_SECONDS and pages:
+                self.say(
+                    f"{self._num_done}/{self._num_expected} {self._pace()}; in flight: {describe_stages(pages)}"
+                )
             await asyncio.sleep(REFRESH_SECONDS)
 
     def page_read(self, path: Path, page: ParsedPage, *, is_reused: bool) -> None:
@@ -88,8 +126,8 @@ class ProgressReporter:
         if not is_reused:
             for block in page.blocks:
                 self._characters[block.reader] += len(block.text)
-        left = timedelta(seconds=round((self._num_expected - self._num_done) / self._pages_per_s()))
-        pace = f"pages, {self._pages_per_s():.3g} pages/s, {left} left"
+        self._time_left.finish(path, page.number, is_reused=is_reused)
+        pace = self._pace()
         self._bar.update(self._task, advance=1, description=pace)
         for note in page.repairs + page.problems:
             self.say(f"{path}: page {page.number} {note}")
@@ -160,5 +198,13 @@ class ProgressReporter:
             row.truncate(self._console.width, overflow="ellipsis")  # a row that wraps would not be erased
         self._live.update(Group(self._bar, *rows), refresh=True)
 
+    def _pace(self) -> str:
+        seconds = self._time_left.seconds(
+            self._num_expected - self._num_done, time.monotonic() - self._started
+        )
+        if seconds is None:
+            return "pages"
+        return f"pages, {self._pages_per_s():.3g} pages/s, {timedelta(seconds=round(seconds))} left"
+
     def _pages_per_s(self) -> float:
-        return self._num_done / (time.monotonic() - self._started)
+        return self.num_read / (time.monotonic() - self._started)

@@ -1,9 +1,10 @@
 """What is being done to each page in flight, for a progress bar."""
 
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import StrEnum
 
 
@@ -17,6 +18,7 @@ class Stage(StrEnum):
 
 @dataclass(kw_only=True)
 class PageActivity:
+    started_at: float = field(default_factory=time.time)  # its requests rank by this, so pages end in order
     is_drawn: bool = False
     num_requests: int = 0
     num_open: int = 0  # requests that the model has not finished

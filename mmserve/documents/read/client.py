@@ -14,6 +14,7 @@ from mmserve.documents.confidence import ScoredToken, rate_characters
 from mmserve.documents.findings import Finding, Kind, failure
 from mmserve.documents.model import Attempt, BlockType
 from mmserve.documents.plan.regions import Region
+from mmserve.documents.read.activity import PageActivity, current_page
 from mmserve.documents.read.loops import LoopDetector
 from mmserve.documents.read.transcript import ChatReply, RequestName, Transcript
 from mmserve.documents.verify.evidence import Evidence
@@ -118,6 +119,7 @@ class PageClient:
         options = {
             "prediction": {"type": "content", "content": prediction} if prediction else None,
             "logprobs": True,
+            "started_at": current_page.get(PageActivity()).started_at,
             **options,
         }
         options = {option: value for option, value in options.items() if value is not None}

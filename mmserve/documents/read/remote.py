@@ -31,6 +31,8 @@ FATAL_STATUSES = {401, 403, 404, 405}
 # What a gateway, or a server whose engine has died, answers. One slow or bad page can cause them too.
 DOWN_STATUSES = {502, 503, 504}
 REFUSING_STATUSES = {400, 422}
+# A page can be read without these, so a server that refuses one is asked without it.
+OPTIONAL_FIELDS = ("priority", "logprobs")
 PROBE_SIDE = 64
 # Servers that count a stream's tokens in each event if asked. Others may refuse the option.
 COUNTING_OWNERS = ("mmserve", "vllm")
@@ -82,6 +84,17 @@ def png_url(image: Image.Image) -> str:
     file = io.BytesIO()
     image.save(file, "PNG", compress_level=1)
     return "data:image/png;base64," + pybase64.b64encode_as_string(file.getvalue())
+
+
+def with_rank(model: ListedModel, options: Mapping[str, Any]) -> dict[str, Any]:
+    """Says when the request's page began, in the server's own terms. A time is fair between clients."""
+    ranked = dict(options)
+    started_at = ranked.pop("started_at", None)
+    if started_at and model.owned_by == "mmserve":
+        ranked["started_at"] = started_at
+    elif started_at and model.owned_by == "vllm":
+        ranked.setdefault("priority", round(started_at * 1e6))
+    return ranked
 
 
 def encode_request(model: ListedModel, messages: Messages, options: Mapping[str, Any]) -> bytes:
@@ -173,12 +186,13 @@ class RemoteModel:
         self._model = model
         self._retries = retries
         self._slots = asyncio.Semaphore(MAX_REQUESTS)
-        self._takes_logprobs: bool | None = None  # None until a reply has shown it
+        self._takes: dict[str, bool] = {}  # of the optional fields, those that a reply has shown it for
         self._has_warned = False
 
     async def complete(
         self, messages: Messages, options: Mapping[str, Any], should_stop: StopCheck
     ) -> ChatReply:
+        options = with_rank(self._model, options)
         with open_request() as activity:
             async with self._slots:
                 reply = await self._ask_as_allowed(
@@ -194,22 +208,21 @@ class RemoteModel:
     async def _ask_as_allowed(
         self, ask: Callable[[Mapping[str, Any]], Awaitable[ChatReply]], options: Mapping[str, Any]
     ) -> ChatReply:
-        """A server that refuses `logprobs` is asked without."""
-        if not options.get("logprobs"):
-            return await ask(options)
-        if self._takes_logprobs is not False:
+        left_out = {name for name, is_taken in self._takes.items() if not is_taken}
+        while True:
+            sent = [name for name in OPTIONAL_FIELDS if options.get(name) and name not in left_out]
             try:
-                reply = await ask(options)
+                reply = await ask({name: value for name, value in options.items() if name not in left_out})
             except (EngineError, DocumentError) as error:
-                may_be_why = isinstance(error, RequestRefused) and not self._takes_logprobs
-                if not (may_be_why or "logprobs" in str(error).lower()):
+                suspects = [name for name in sent if name in str(error).lower()]
+                if not suspects and isinstance(error, RequestRefused):
+                    suspects = [name for name in sent if name not in self._takes]
+                if not suspects:
                     raise
+                left_out.add(suspects[0])
             else:
-                self._takes_logprobs = True
+                self._takes = dict.fromkeys(left_out, False) | self._takes | dict.fromkeys(sent, True)
                 return reply
-        reply = await ask({name: value for name, value in options.items() if "logprobs" not in name})
-        self._takes_logprobs = self._takes_logprobs or False
-        return reply
 
     async def _ask(
         self,

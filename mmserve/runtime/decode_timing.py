@@ -1,7 +1,8 @@
 """Times a masked decode graph against the one with length updates.
 
 The masked graph reads its whole capacity for every row, and the other costs the host an update for every
-layer. Which takes longer depends on the model, the batch, the card and the host.
+layer. Which takes longer depends on the model, the batch, the card and the host. The host's time is charged
+once more, since a launch holds the GIL, which encoding, preprocessing and the event loop all wait for.
 """
 
 import math
@@ -16,16 +17,25 @@ from mmserve.runtime.program import Part, Program
 REPEATS = 3
 
 
+class StepTime(NamedTuple):
+    seconds: float  # from the upload until the card is done
+    host_seconds: float  # the part of it until the launch returns
+
+    @property
+    def cost(self) -> float:
+        return self.seconds + self.host_seconds
+
+
 class DecodeTiming(NamedTuple):
     num_rows: int
     width: int
     capacity: int
-    masked_seconds: float
-    updated_seconds: float
+    masked: StepTime
+    updated: StepTime
 
     @property
     def masked_wins(self) -> bool:
-        return self.masked_seconds <= self.updated_seconds
+        return self.masked.cost <= self.updated.cost
 
 
 def time_decode_graphs(backend: Backend, program: Program, capacity: int) -> DecodeTiming:
@@ -42,17 +52,18 @@ def time_decode_graphs(backend: Backend, program: Program, capacity: int) -> Dec
         table[:count] = np.arange(first_block, first_block + count)
         first_block += count
 
-    def seconds(part: Part) -> float:
+    def time_step(part: Part) -> StepTime:
         started = time.perf_counter()
         program.staging.upload()
         part.launch(lengths)
+        launched = time.perf_counter()
         backend.record_event().synchronize()
-        return time.perf_counter() - started
+        return StepTime(time.perf_counter() - started, launched - started)
 
     return DecodeTiming(
         num_rows=num_rows,
         width=width,
         capacity=capacity,
-        masked_seconds=min(seconds(program.masked[capacity]) for _ in range(REPEATS)),
-        updated_seconds=min(seconds(program.forward) for _ in range(REPEATS)),
+        masked=min(time_step(program.masked[capacity]) for _ in range(REPEATS)),
+        updated=min(time_step(program.forward) for _ in range(REPEATS)),
     )

@@ -114,9 +114,10 @@ def milliseconds(seconds: float) -> str:
 
 
 def describe_timing(timing: DecodeTiming) -> tuple[str, str]:
-    times = f"masked {milliseconds(timing.masked_seconds)}, updated {milliseconds(timing.updated_seconds)}"
+    host = f" (updates hold the host for {milliseconds(timing.updated.host_seconds)})"
+    times = f"masked {milliseconds(timing.masked.seconds)}, updated {milliseconds(timing.updated.seconds)}"
     bucket = f"{timing.num_rows} x {timing.width} tokens, up to {timing.capacity} keys"
-    return bucket, f"{times}; {'masked' if timing.masked_wins else 'updated'} is kept"
+    return bucket, f"{times}; {'masked' if timing.masked_wins else 'updated'} is kept{host}"
 
 
 def verdict(step: float, launch: float, run: float, is_asynchronous: bool) -> str:

@@ -3,8 +3,11 @@
 import asyncio
 import time
 from dataclasses import replace
+from types import SimpleNamespace
 from unittest import mock
+from unittest.mock import Mock
 
+import numpy as np
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
@@ -12,6 +15,7 @@ from safetensors.torch import load_file, save_file
 from mmserve import EngineError, Reply
 from mmserve.backends.npu.backend import NpuBackend
 from mmserve.backends.rungs import Operation, Rung
+from mmserve.runtime import decode_timing
 from mmserve.runtime.runner import Runner
 from mmserve.scheduling.plan import Selection
 from mmserve.scheduling.scheduler import Scheduler
@@ -157,6 +161,24 @@ async def test_the_faster_graph_is_kept_for_each_bucket(
         await assert_close(engine, oracle, text(90), count=30)
     kinds = {(plan.starts[0] < 128, kind) for plan, kind in launches if plan.is_decode}
     assert kinds == {(True, short), (False, long)}
+
+
+@pytest.mark.parametrize(("card_seconds", "masked_wins"), [(7, True), (10, False)])
+def test_the_choice_of_graph_charges_for_the_host(monkeypatch, card_seconds, masked_wins):
+    """An updated step takes 5 in all, of which the host 4. A masked one takes only the card's time."""
+    clock = SimpleNamespace(now=0, done=0, perf_counter=lambda: clock.now)
+
+    def graph(host, whole):
+        return SimpleNamespace(
+            launch=lambda _: vars(clock).update(now=clock.now + host, done=clock.now + whole)
+        )
+
+    event = SimpleNamespace(synchronize=lambda: vars(clock).update(now=clock.done))
+    backend = Mock(tuning=Mock(block_size=128), record_event=lambda: event)
+    program = Mock(masked={128: graph(0, card_seconds)}, forward=graph(4, 5), batch=Mock(query_lengths=[1]))
+    program.staging.host = {"block_table": np.zeros((1, 1))}
+    monkeypatch.setattr(decode_timing, "time", clock)
+    assert decode_timing.time_decode_graphs(backend, program, 128).masked_wins == masked_wins
 
 
 @pytest.mark.parametrize(("kind", "fallback"), [("auto", Operation.DECODE_ATTENTION), ("masked", None)])

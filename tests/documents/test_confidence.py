@@ -2,6 +2,8 @@
 
 import json
 import math
+import sqlite3
+from contextlib import closing
 
 import pytest
 
@@ -96,6 +98,18 @@ def test_outputs_show_unsure_words_and_the_store_keeps_them(parse, model, tmp_pa
     assert report.count('<mark title="unsure: 31% confidence">Totel</mark>') == 2
     assert '50% confidence">RN</mark>' in report and "unsure of “RN”" in report
     assert (out / "a.md").read_text().startswith("Totel &lt;b>due\n\n| Tea | 4 RN |")
+
+
+def test_replies_that_were_stored_without_confidences_are_not_asked_for_again(parse, model, tmp_path, out):
+    assert parse(save_pages(tmp_path / "a.png", 1), "--no-checks") == 0
+    with closing(sqlite3.connect(out / ".mmserve/pages.sqlite")) as db, db:
+        page = json.loads(db.execute("SELECT page FROM replies").fetchone()[0])
+        [reply] = page["replies"].values()
+        del reply["confidences"]
+        db.execute("UPDATE replies SET page = ?", [json.dumps(page).encode()])
+    assert parse("a.png", "--no-checks", "--json") == 0 and len(model.asked) == 1
+    [page] = json.loads((out / "a.json").read_text())["pages"]
+    assert page["blocks"][0]["text"] == "shade 1" and page["findings"][0]["kind"] == "no_confidence"
 
 
 @pytest.mark.parametrize("refusal", [None, 400])

@@ -25,7 +25,7 @@ from tests.support.servers import Server, serving, wait_until
 from tests.support.uploads import SubmittedJob, form, scripted_replies
 
 FLAGS = ("--device", "cpu", "--parse-markup", "doctags")
-KEEP_SECONDS = 20
+KEEP_SECONDS = 120
 FILE_BYTES = 200_000
 
 

@@ -18,7 +18,12 @@ from mmserve.server.documents.form import SentForm, read_form, upload_options
 from mmserve.server.documents.kept.files import KeptFile
 from mmserve.server.documents.kept.routes import Keeper
 from mmserve.server.documents.ocr.pages import ocr_reply
-from mmserve.server.documents.ocr.request import annotation_writers, document_url, parse_ocr_options
+from mmserve.server.documents.ocr.request import (
+    annotation_writers,
+    document_name,
+    document_url,
+    parse_ocr_options,
+)
 from mmserve.server.documents.page import web_file
 from mmserve.server.documents.parser import LocalParser
 from mmserve.server.documents.uploads import ReplyBudget, Uploads
@@ -96,22 +101,25 @@ class DocumentApi:
         writers = await asyncio.to_thread(annotation_writers, options)
         values = {"pages": options.pages_from_one, "read": options.read or self._config.parse_read}
         reader = await self._uploads.reader(upload_options(values, tenant_of(request.scope), self._config))
-        # Popped and wrapped, so that only one copy of the file is held while it is parsed.
-        file = io.BytesIO(await self._read_document(request, fields.pop("document", None)))
+        # Popped, so that only one copy of the file is held while it is parsed.
+        file, name = await self._read_document(request, fields.pop("document", None))
         num_bytes = len(file.getvalue())
         with self._uploads.place():
-            async with self._uploads.open(file, reader) as upload:
+            async with self._uploads.open(file, reader, name) as upload:
                 reply = await ocr_reply(upload, options, writers, ReplyBudget(self._config))
         usage = {"pages_processed": len(upload.numbers), "doc_size_bytes": num_bytes}
         return {**reply, "model": self._name, "usage_info": usage}
 
-    async def _read_document(self, request: Request, document: object) -> bytes:
-        """A data URL's media type is not looked at: Open WebUI calls every file a PDF."""
+    async def _read_document(self, request: Request, document: Any) -> tuple[io.BytesIO, str]:
+        """Its bytes and its name."""
         kept: KeptFile | None = request.scope.get("kept_file")  # from the replicas' router
         if kept := kept or self.keeper.files.named_by(document, tenant_of(request.scope)):
             request.scope["reservation"].grow(len(kept.data))
-            return kept.data
+            return io.BytesIO(kept.data), kept.name
         url, field = document_url(document)
+        return io.BytesIO(await self._read_url(request, url, field)), document_name(document, url)
+
+    async def _read_url(self, request: Request, url: str, field: str) -> bytes:
         if URL_SCHEME.match(url):
             return await self._media.fetch(url, field, request.scope["reservation"])
         try:

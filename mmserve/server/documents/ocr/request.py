@@ -2,19 +2,33 @@
 
 import re
 from typing import Annotated, Literal
+from urllib.parse import unquote, urlsplit
 
 import msgspec
 
+from mmserve.documents.formats.endings import format_by_ending
 from mmserve.documents.render.writers import DocumentWriter, make_writer
 from mmserve.documents.source.ranges import Pages, parse_page_ranges
 from mmserve.errors import BadOption, DocumentError, InvalidRequest
+from mmserve.frontend.messages import URL_SCHEME
 from mmserve.request import parse_as
+from mmserve.server.documents.form import file_name
 from mmserve.server.replies import Json
 
 ANNOTATION = "document_annotation_format"
 UNSUPPORTED = {
     "bbox_annotation_format": "leave it out",
     "document_annotation_prompt": "values are found by the schema's names and descriptions, so say it there",
+}
+MEDIA_TYPE = re.compile(r"data:([^;,]{0,100})")
+# No other media type is believed: Open WebUI calls every file a PDF.
+TEXT_ENDINGS = {
+    "text/plain": ".txt",
+    "text/markdown": ".md",
+    "text/csv": ".csv",
+    "text/tab-separated-values": ".tsv",
+    "text/html": ".html",
+    "message/rfc822": ".eml",
 }
 NOT_TOO_LONG = msgspec.Meta(max_length=16_384)
 
@@ -64,6 +78,15 @@ def document_url(document: object) -> tuple[str, str]:
         'document must be like {"type": "document_url", "document_url": "data:application/pdf;base64,..."}',
         "document",
     )
+
+
+def document_name(document: Json, url: str) -> str:
+    """Only its ending counts, and only for text, whose bytes do not tell its format."""
+    if isinstance(name := document.get("document_name"), str) and format_by_ending(file_name(name)):
+        return file_name(name)
+    if found := MEDIA_TYPE.match(url):
+        return "document" + TEXT_ENDINGS.get(found[1].lower(), "")
+    return file_name(unquote(urlsplit(url).path)) if URL_SCHEME.match(url) else ""
 
 
 def annotation_writers(options: OcrOptions) -> dict[str, DocumentWriter]:

@@ -20,7 +20,7 @@ from mmserve.documents.searchable.layer import Layer
 from mmserve.documents.searchable.pictures import Album, Picture, picture_of
 from mmserve.documents.searchable.words import is_enough, page_layer
 from mmserve.documents.source.document import FileDocument, PageSource
-from mmserve.documents.source.pooled import Document, ImageDocument, PooledDocument
+from mmserve.documents.source.pooled import Document, ImageDocument, PooledDocument, nameless_file
 from mmserve.errors import BadDocument, DocumentError, Fault
 from mmserve.host.cores import count_cores
 
@@ -30,9 +30,9 @@ T = TypeVar("T")
 
 
 @contextmanager
-def scratch_file() -> Iterator[BinaryIO]:
+def scratch_file(*, is_in_memory: bool) -> Iterator[BinaryIO]:
     try:
-        with tempfile.TemporaryFile() as file:
+        with nameless_file() if is_in_memory else tempfile.TemporaryFile() as file:
             yield file
     except OSError as error:
         raise DocumentError(
@@ -102,7 +102,7 @@ class SearchablePdf:
         if reading.status is not Status.FAILED and not is_enough(own_text, reading.blocks):
             self._readings[number] = pickle.dumps(replace(reading, raw=[]))
 
-    async def save(self, target: Path) -> None:
+    async def save(self, target: Path, *, is_in_memory: bool = False) -> None:
         """Raises `DocumentError`, and may then leave a part of the file."""
         document = self._document
         calls = {
@@ -110,7 +110,7 @@ class SearchablePdf:
             for number, packed in self._readings.items()
         }
         layers = {number: layer async for number, layer in self._in_children(calls) if layer}
-        with scratch_file() as file:
+        with scratch_file(is_in_memory=is_in_memory) as file:
             if not self._is_pdf:
                 await self._write_album(file)
             album = None if self._is_pdf else shared_path(file)
@@ -118,9 +118,9 @@ class SearchablePdf:
             await document.run(call, extra_seconds=SECONDS_PER_PAGE * document.num_pages)
 
     async def as_bytes(self) -> bytes:
-        """Raises `DocumentError`."""
-        with scratch_file() as file:
-            await self.save(shared_path(file))
+        """Leaves the disk alone, as a server must. Raises `DocumentError`."""
+        with scratch_file(is_in_memory=True) as file:
+            await self.save(shared_path(file), is_in_memory=True)
             return await asyncio.to_thread(file.read)
 
     async def _write_album(self, file: BinaryIO) -> None:

@@ -30,6 +30,8 @@ from mmserve_vision.images import MAX_PIXELS
 
 # An image is bounded by its pixels already. Turning it and flattening its transparency take several copies.
 BYTES_PER_PIXEL = 16
+MEMORY_FOLDER = "/dev/shm"
+MIN_FREE_BYTES = 2**30
 T = TypeVar("T")
 
 
@@ -60,12 +62,20 @@ class ImageDocument:
         pass
 
 
+def memory_folder() -> str | None:
+    """None if it has too little room, as in a container by default."""
+    is_usable = os.access(MEMORY_FOLDER, os.W_OK) and shutil.disk_usage(MEMORY_FOLDER).free >= MIN_FREE_BYTES
+    return MEMORY_FOLDER if is_usable else None
+
+
 class ScratchFolder:
     """It is deleted when it is closed or dropped, or when the program ends."""
 
-    def __init__(self) -> None:
+    def __init__(self, *, is_in_memory: bool) -> None:
         try:
-            self.path = Path(tempfile.mkdtemp(prefix="mmserve-"))
+            self.path = Path(
+                tempfile.mkdtemp(prefix="mmserve-", dir=memory_folder() if is_in_memory else None)
+            )
         except OSError as error:
             raise DocumentError(f"no temporary folder can be made ({error.strerror}); set TMPDIR") from None
         self.close = weakref.finalize(self, shutil.rmtree, self.path, ignore_errors=True)
@@ -149,7 +159,7 @@ async def open_file(
         if file.num_pages == 1 and not file.is_pdf:  # of several pages, a damaged one fails alone
             await pool.run(owner, file.check_pixels, extra_bytes=BYTES_PER_PIXEL * max_pixels)
         return PooledDocument(pool, file, outline, copy)
-    scratch = ScratchFolder()
+    scratch = ScratchFolder(is_in_memory=copy is not None)  # as the file itself is
     try:
         flow = await pool.run(owner, partial(FlowDocument, opening, scratch.path))
     except BaseException:

@@ -18,6 +18,7 @@ from mmserve.documents.render.figures import extract_figures
 from mmserve.documents.render.html import PREVIEW_SIZE, block_html
 from mmserve.documents.render.json import page_dict, verdict_dict
 from mmserve.documents.render.writers import DocumentWriter
+from mmserve.documents.searchable.writer import SearchablePdf
 from mmserve.errors import DocumentError, InvalidRequest
 from mmserve.server.documents.form import ParseForm
 from mmserve.server.documents.uploads import ReplyBudget, Upload
@@ -25,6 +26,7 @@ from mmserve.server.replies import Json
 
 PROGRESS_SECONDS = 1.0
 PREVIEW_QUALITY = 80
+PDF_PIECE_BYTES = 3 << 18  # a multiple of 3, so that the pieces of base64 can be joined
 LATE_KINDS = (Kind.INTERNAL_ERROR, Kind.LACKS_PICTURES)
 PAGE_FIELDS = ("page", "status", "findings", "problems", "repairs", "raw")  # in a reply that is not streamed
 
@@ -77,6 +79,7 @@ def page_event(page: ParsedPage, form: ParseForm, stem: str) -> Json:
 
 async def upload_events(upload: Upload, form: ParseForm, writers: Writers) -> AsyncGenerator[Json, None]:
     stem = PurePosixPath(form.name).stem
+    pdf = await SearchablePdf.start(upload.document) if form.outputs.pdf else None
     yield {
         "event": "start",
         "source": form.name,
@@ -91,13 +94,25 @@ async def upload_events(upload: Upload, form: ParseForm, writers: Writers) -> As
             async with aclosing(assembler.add(page.number, page.reading, page.image)) as pieces:
                 async for kind, text in pieces:
                     yield {"event": "output", "kind": kind, "text": text}
+            if pdf:
+                await asyncio.to_thread(pdf.add, page.number, page.reading)
+    done: Json = {"event": "done"}
+    if pdf:
+        try:
+            data = await pdf.as_bytes()
+        except DocumentError as error:  # it must not cost the other outputs
+            done["pdf_error"] = str(error)
+        else:
+            for start in range(0, len(data), PDF_PIECE_BYTES):
+                text = pybase64.b64encode_as_string(data[start : start + PDF_PIECE_BYTES])
+                yield {"event": "output", "kind": "pdf", "text": text}
     # A page may also fail as it is written, which is after its own event.
     failed = [
         {"page": number, **verdict_dict(reading)}
         for number, reading in assembler.incomplete.items()
         if any(each.kind in LATE_KINDS for each in reading.findings)
     ]
-    yield {"event": "done", **({"failed": failed} if failed else {})}
+    yield done | {"failed": failed} if failed else done
 
 
 def progress_event(upload: Upload) -> Json:
@@ -134,6 +149,7 @@ async def whole_reply(events: AsyncGenerator[Json, None], budget: ReplyBudget) -
     pages: dict[int, Json] = {}
     figures: dict[str, str] = {}
     outputs: dict[str, list[str]] = {"markdown": []}
+    not_made: Json = {}
     async with aclosing(events):
         source = (await anext(events))["source"]
         async for event in events:
@@ -147,11 +163,14 @@ async def whole_reply(events: AsyncGenerator[Json, None], budget: ReplyBudget) -
             elif event["event"] == "done":
                 for page in event.get("failed", []):
                     pages[page["page"]] |= page
+                if "pdf_error" in event:
+                    not_made = {"pdf": None, "pdf_error": event["pdf_error"]}
     documents = {kind: as_json_value(kind, "".join(pieces)) for kind, pieces in outputs.items()}
     return {
         "source": source,
         "pages": [pages[number] for number in sorted(pages)],
         **documents,
+        **not_made,
         "figures": figures,
     }
 

@@ -3,8 +3,10 @@
 import base64
 import io
 import json
+import os
 import shutil
 import subprocess
+import tempfile
 import threading
 
 import pypdf
@@ -13,6 +15,8 @@ from docling_core.types.doc import DoclingDocument
 from PIL import Image
 
 from mmserve.cli.main import main
+from mmserve.documents.searchable.writer import SearchablePdf
+from mmserve.errors import DocumentError
 from mmserve.server.documents import events
 from tests.documents.pdfs import PROSE, doctag, prose, write_pdf
 from tests.documents.test_fields import INVOICE, SCHEMA
@@ -133,6 +137,26 @@ def test_a_schema_is_filled_on_every_route(site, tmp_path):
     assert site.submit(path, read="auto", schema=json.dumps(SCHEMA)).result()["fields"] == found
     reply = ocr(site, path, read="auto", document_annotation_format={"json_schema": {"schema": SCHEMA}})
     assert (json.loads(reply["document_annotation"]), reply["fields"]) == (found["values"], found["fields"])
+
+
+def test_a_searchable_pdf_is_made_off_the_disk_and_its_failure_costs_nothing_else(
+    site, shades, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(events, "PDF_PIECE_BYTES", 300)
+    if hasattr(os, "memfd_create"):
+        monkeypatch.setattr(tempfile, "TemporaryFile", None)
+    file = save_pages(tmp_path / "a.tif", 1, 2)
+    for reply in site.parse(file, pdf=True).json(), site.submit(file, pdf=True).result():
+        pages = pypdf.PdfReader(io.BytesIO(base64.b64decode(reply["pdf"], validate=True))).pages
+        assert [page.extract_text().split() for page in pages] == [["shade", "1"], ["shade", "2"]]
+    assert "only a PDF or an image" in site.submit(b"Paid", "a.txt", pdf=True).first["error"]["message"]
+
+    async def fail(pdf):
+        raise DocumentError("it took too long")
+
+    monkeypatch.setattr(SearchablePdf, "as_bytes", fail)
+    reply = site.parse(file, pdf=True).json()
+    assert (reply["pdf"], reply["pdf_error"]) == (None, "it took too long") and "shade 2" in reply["markdown"]
 
 
 def test_a_stream_sends_pages_as_they_finish_and_outputs_in_order(site, tmp_path, monkeypatch):

@@ -6,7 +6,6 @@ from contextlib import aclosing
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import islice
-from operator import methodcaller
 
 from mmserve.documents.assembler import PageOrder
 from mmserve.documents.confidence import note_unrated
@@ -19,7 +18,7 @@ from mmserve.documents.plan.prepare import PreparedPage, prepare_page
 from mmserve.documents.read.activity import PageActivity, current_page
 from mmserve.documents.read.transcript import Transcript
 from mmserve.documents.reader import PageReader
-from mmserve.documents.source.pooled import Document
+from mmserve.documents.source.pooled import Document, PooledDocument
 from mmserve.errors import DocumentError
 
 # Enough to fill a batch; each holds a rendered page in memory.
@@ -98,9 +97,11 @@ async def parse_page(reader: PageReader, job: PageJob, activities: Activities) -
     current_page.set(activity)
     try:
         try:
-            prepared: PreparedPage | Reading = await job.document.run(
-                prepare if job.document.is_drawn(job.number) else methodcaller("reading", job.number)
-            )
+            prepared: PreparedPage | Reading
+            if isinstance(job.document, PooledDocument) and not job.document.is_drawn(job.number):
+                prepared = await job.document.reading(job.number)
+            else:
+                prepared = await job.document.run(prepare)
         except DocumentError as error:
             values = {"reason": str(error), "fault": error.fault or ""}
             return ParsedPage(job.number, None, Reading(findings=[Finding(Kind.NOT_DRAWN, values=values)]))

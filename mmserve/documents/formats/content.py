@@ -1,6 +1,7 @@
 """What the reader of every format builds: styled text, figures, and a file's pages."""
 
 import re
+import unicodedata
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -75,6 +76,7 @@ class Line:
     def add(self, text: str, styles: Iterable[StyleKind] = (), url: str = "") -> None:
         if not text:
             return
+        text = unicodedata.normalize("NFC", text)
         start = self._length
         self._pieces.append(text)
         end = start + len(text)

@@ -1,5 +1,8 @@
 """Bytes as text."""
 
+import re
+import unicodedata
+
 import chardet
 
 from mmserve.documents.findings import Finding, Kind
@@ -11,6 +14,12 @@ ENCODINGS = (
     *("cp1250", "cp1251", "cp1252", "cp1253", "cp1254", "cp1255", "cp1256", "cp1257", "cp874", "koi8-r"),
     *("gb18030", "big5", "cp932", "euc-jp", "iso-2022-jp", "cp949"),
 )
+CONTROLS = re.compile(r"\x1b\[[\d;]*[mK]|[\x00-\x08\x0e-\x1f\ufeff]")  # the first are a terminal's colours
+
+
+def tidy(text: str) -> str:
+    """Without what does not show, and with each accent on its letter, so that a search finds the word."""
+    return unicodedata.normalize("NFC", CONTROLS.sub("", text))
 
 
 def decode(data: bytes) -> tuple[str, list[Finding]]:
@@ -20,4 +29,4 @@ def decode(data: bytes) -> tuple[str, list[Finding]]:
         raise BadDocument("it is not text in any usual encoding; save it as UTF-8", Fault.UNSUPPORTED)
     is_certain = encoding.lower().startswith(("utf", "ascii"))
     findings = [] if is_certain else [Finding(Kind.ENCODING_ASSUMED, values={"encoding": encoding})]
-    return data.decode(encoding), findings
+    return tidy(data.decode(encoding)), findings

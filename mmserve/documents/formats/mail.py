@@ -13,7 +13,7 @@ import webencodings
 from oxmsg import Message
 
 from mmserve.documents.formats.content import Attachment, Content, plain
-from mmserve.documents.formats.decoding import decode
+from mmserve.documents.formats.decoding import decode, tidy
 from mmserve.documents.formats.html import html_blocks
 from mmserve.documents.formats.text import text_blocks
 from mmserve.documents.model import Block
@@ -109,7 +109,7 @@ def read_email(data: bytes) -> Content:
     for part in bodies:
         # By the web's table of names, since mail that says Latin-1 or GB2312 uses what Windows added to those.
         if encoding := webencodings.lookup(part.get_content_charset("")):
-            text = webencodings.decode(payload(part), encoding)[0]
+            text = tidy(webencodings.decode(payload(part), encoding)[0])
         else:
             text, assumed = decode(payload(part))
             findings += assumed
@@ -132,7 +132,7 @@ def read_outlook(data: bytes) -> Content:
         held = each.file_bytes if each.attached_by_value else None
         parts.add(Attachment(name, held or b""), each.properties.str_prop_value(CONTENT_ID) or "")
     html = message.html_body
-    blocks = html_blocks(html, parts.find_picture) if html else text_blocks(message.body or "")
+    blocks = html_blocks(html, parts.find_picture) if html else text_blocks(tidy(message.body or ""))
 
     def recipients(kind: int) -> str:
         chosen = (

@@ -6,23 +6,24 @@ from collections.abc import Iterator
 from itertools import groupby, pairwise
 from operator import attrgetter
 
-from mmserve.documents.formats.tables import FileCell, is_bold, table
-from mmserve.documents.model import Block
+from mmserve.documents.formats.content import plain
+from mmserve.documents.formats.tables import is_bold, table_of
+from mmserve.documents.model import Block, Cell
 
 IS_NUMBER = re.compile(r"\W*\d[\d\W]*").fullmatch
-Row = list[FileCell]
+Row = list[Cell]
 
 
-def bottom(cells: list[FileCell]) -> int:
+def bottom(cells: list[Cell]) -> int:
     return max(cell.row + cell.row_span for cell in cells)
 
 
 def has_numbers(row: Row) -> bool:
-    return any(IS_NUMBER(cell.blocks[0].text) for cell in row)
+    return any(IS_NUMBER(cell.text) for cell in row)
 
 
 def is_all_bold(row: Row) -> bool:
-    return all(is_bold(cell.blocks[0]) for cell in row)
+    return all(is_bold(cell) for cell in row)
 
 
 def starts_table(row: Row, above: Row, columns: set[int]) -> bool:
@@ -57,7 +58,7 @@ def stacked(rows: list[Row]) -> Iterator[list[Row]]:
     yield part
 
 
-def side_by_side(cells: list[FileCell]) -> list[list[FileCell]]:
+def side_by_side(cells: list[Cell]) -> list[list[Cell]]:
     """An empty column may only be a spacer. What lies beyond is a table if it has a header and rows of its own."""
     used = sorted({column for cell in cells for column in range(cell.column, cell.column + cell.column_span)})
     for before, after in pairwise(used[1:-1]):
@@ -72,7 +73,7 @@ def side_by_side(cells: list[FileCell]) -> list[list[FileCell]]:
     return [cells]
 
 
-def close_up(cells: list[FileCell]) -> list[FileCell]:
+def close_up(cells: list[Cell]) -> list[Cell]:
     """Takes out the rows and columns in which no cell starts."""
     rows = sorted({cell.row for cell in cells})
     columns = sorted({cell.column for cell in cells})
@@ -95,15 +96,18 @@ def part_blocks(rows: list[Row]) -> list[Block]:
             and bottom([first]) >= rows[min(index + 1, len(rows) - 1)][0].row
         )
         if others or heads_columns:
-            return blocks + table(close_up([cell for row in rows[index:] for cell in row]), has_header=True)
-        blocks += first.blocks
+            return [
+                *blocks,
+                table_of(close_up([cell for row in rows[index:] for cell in row]), has_header=True),
+            ]
+        blocks.append(plain("text", first.text, links=first.links, styles=first.styles))
     return blocks
 
 
-def sheet_blocks(cells: list[FileCell]) -> list[Block]:
-    """The cells come row by row, and each holds one block."""
+def sheet_blocks(cells: list[Cell]) -> list[Block]:
+    """The cells come row by row."""
     if len(cells) > 2 and all(cell.column == cells[0].column for cell in cells):
-        return table(close_up(cells), has_header=True)
+        return [table_of(close_up(cells), has_header=True)]
     blocks = []
     for rows in stacked([list(row) for _, row in groupby(cells, attrgetter("row"))]):
         sides = side_by_side([cell for row in rows for cell in row])

@@ -2,7 +2,8 @@
 
 from collections import defaultdict
 from dataclasses import dataclass
-from itertools import groupby
+from itertools import groupby, pairwise, takewhile
+from operator import attrgetter
 
 from mmserve.documents.formats.content import joined, marked, plain
 from mmserve.documents.model import Block, Cell, is_sparse, num_columns, num_rows, table_rows, table_text
@@ -19,8 +20,12 @@ class FileCell:
     is_header: bool = False
 
 
-def is_bold(holder: Block | Cell) -> bool:
+def is_bold(holder: Cell) -> bool:
     return any(each.kind == "bold" and each.end - each.start == len(holder.text) for each in holder.styles)
+
+
+def has_digits(cell: Cell) -> bool:
+    return any(map(str.isdigit, cell.text))
 
 
 def as_lines(block: Block) -> list[Block]:
@@ -61,7 +66,8 @@ def as_cell(given: FileCell) -> Cell:
 
 def filled(cells: list[Cell]) -> list[Cell]:
     """In order, with an empty cell in each square that has none, unless there are far too many."""
-    if not is_sparse(cells):
+    is_full = len(cells) == num_rows(cells) * num_columns(cells)
+    if not (is_full or is_sparse(cells)):
         covered: dict[int, set[int]] = defaultdict(set)
         for cell in cells:
             for row in range(cell.row, cell.row + cell.row_span):
@@ -70,7 +76,7 @@ def filled(cells: list[Cell]) -> list[Cell]:
         cells += [
             Cell("", row, column) for row in range(num_rows(cells)) for column in columns - covered[row]
         ]
-    return sorted(cells, key=lambda cell: (cell.row, cell.column))
+    return sorted(cells, key=attrgetter("row", "column"))
 
 
 def count_header_rows(cells: list[Cell], has_header: bool) -> int:
@@ -88,24 +94,33 @@ def count_header_rows(cells: list[Cell], has_header: bool) -> int:
     if not (has_header or all(is_bold(cell) for cell in rows[0] if cell.text)):
         return 0
     count = max(cell.row_span for cell in rows[0])
-    is_grouped = any(cell.column_span > 1 and cell.text for cell in rows[0])
-    if count == 1 and is_grouped and len(rows) > 2:
-        count += all(
-            not cell.text or is_bold(cell) or not any(map(str.isdigit, cell.text)) for cell in rows[1]
+    if count == 1 and len(rows) > 2:
+        is_merged = any(cell.column_span > 1 and cell.text for cell in rows[0])
+        # CSV has no merged cells, and leaves the rest of a group empty.
+        has_gap = any(one.text and not other.text for one, other in pairwise(rows[0]))
+        is_grouped = is_merged or (
+            has_gap and all(cell.text for cell in rows[1][1:]) and any(map(has_digits, rows[2]))
         )
+        count += is_grouped and all(is_bold(cell) or not has_digits(cell) for cell in rows[1])
     return count if count < len(rows) else 1
 
 
+def table_of(cells: list[Cell], *, has_header: bool) -> Block:
+    """`has_header` says that its first row is one."""
+    cells = filled(cells)
+    count = count_header_rows(cells, has_header)
+    for cell in takewhile(lambda cell: cell.row < count, cells):
+        cell.header = "column"
+    return plain("table", table_text(cells), cells=cells)
+
+
 def table(given: list[FileCell], *, has_header: bool = False) -> list[Block]:
-    """The table, and then the figures in its cells. `has_header` says that its first row is one."""
-    figures = [block for cell in given for block in cell.blocks if block.type == "figure"]
+    """The table, and then the figures in its cells."""
+    inner = [block for cell in given for block in cell.blocks]
+    figures = [block for block in inner if block.type == "figure"]
     cells = list(map(as_cell, given))
     if not any(cell.text for cell in cells):
         return figures
-    cells = filled(cells)
-    count = count_header_rows(cells, has_header)
-    for cell in cells:
-        if cell.row < count:
-            cell.header = "column"
-    has_maths = any(block.has_maths or block.type == "formula" for cell in given for block in cell.blocks)
-    return [plain("table", table_text(cells), cells=cells, has_maths=has_maths), *figures]
+    whole = table_of(cells, has_header=has_header)
+    whole.has_maths = any(block.has_maths or block.type == "formula" for block in inner)
+    return [whole, *figures]

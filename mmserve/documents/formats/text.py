@@ -8,11 +8,9 @@ from itertools import islice
 
 from mmserve.documents.formats.content import plain
 from mmserve.documents.formats.sheets import sheet_blocks
-from mmserve.documents.formats.tables import FileCell
-from mmserve.documents.model import Block
+from mmserve.documents.model import Block, Cell
 from mmserve.errors import BadDocument
 
-CONTROLS = re.compile("[\x00-\x08\x0e-\x1f\ufeff]")
 ITEM = re.compile(r"(\s*)(?:[-*•]\s+|(?=\d{1,3}[.)]\s+\S))")
 COLUMN_GAP = re.compile(r"[^\s.:?!](?: {3,}|\t+)\S")
 WRAP_WIDTHS = range(50, 121)
@@ -44,7 +42,7 @@ def paragraph_blocks(lines: list[str]) -> list[Block]:
 
 
 def text_blocks(text: str) -> list[Block]:
-    text = "\n".join(line.rstrip() for line in CONTROLS.sub("", text).splitlines())
+    text = "\n".join(line.rstrip() for line in text.splitlines())
     paragraphs = re.findall(r".+(?:\n.+)*", text)
     return [block for each in paragraphs for block in paragraph_blocks(each.split("\n"))]
 
@@ -64,7 +62,6 @@ def find_delimiter(text: str) -> str:
 def csv_blocks(text: str) -> list[Block]:
     """Each value stays as it is written, so no date or number can be misread."""
     csv.field_size_limit(2**31 - 1)
-    text = CONTROLS.sub("", text)
     stated = SEPARATOR_LINE.match(text)
     delimiter = stated[1] if stated else find_delimiter(text)
     lines = io.StringIO(f"{text[stated.end() if stated else 0 :]}\n{END}", newline="")
@@ -75,7 +72,7 @@ def csv_blocks(text: str) -> list[Block]:
         )
     return sheet_blocks(
         [
-            FileCell([plain("text", "\n".join(value.strip().splitlines()))], row, column)
+            Cell("\n".join(value.strip().replace("\t", " ").splitlines()), row, column)
             for row, values in enumerate(rows)
             for column, value in enumerate(values)
             if value.strip()

@@ -4,7 +4,8 @@ import io
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from PIL import Image
+import numpy as np
+from PIL import Image, ImageOps
 
 from mmserve.documents.boxes import WHOLE_PAGE
 from mmserve.documents.plan.figures import MIN_PICTURED_CHARACTERS, print_in
@@ -15,7 +16,7 @@ from mmserve.documents.source.page import Page
 from mmserve_vision import images
 
 MIN_SIDE_PIXELS = 24  # anything smaller is a bullet, a rule or a spacer
-SEARCHED_SIDE_PIXELS = 2000  # about a page at 144 dpi, which is what the search for print expects
+SEARCHED_SIDES = 300, 2400  # in pixels; the search for print expects about a page at 144 dpi
 
 
 @dataclass
@@ -33,11 +34,34 @@ class OnePage:
         return self.page
 
 
+def inked_part(grey: Image.Image) -> tuple[int, int, int, int]:
+    """A receipt may lie on a whole sheet, with specks of dust far from it."""
+    is_ink = np.asarray(grey) < 128
+    totals = [is_ink.sum(axis).cumsum() for axis in (0, 1)]
+    (left, right), (top, bottom) = (
+        np.searchsorted(each, each[-1] * np.array([0.02, 0.98])).tolist() for each in totals
+    )
+    margin = max(right - left, bottom - top) // 10 + 1
+    return (
+        max(left - margin, 0),
+        max(top - margin, 0),
+        min(right + margin, grey.width),
+        min(bottom + margin, grey.height),
+    )
+
+
 def shows_print(image: Image.Image) -> bool:
-    """Also on its side, as a pasted scan may be."""
-    grey = image.convert("L").reduce(-(-max(image.size) // SEARCHED_SIDE_PIXELS))
-    views = (grey, grey.transpose(Image.Transpose.ROTATE_90))
-    return any(print_in(Page(1, view), WHOLE_PAGE, MIN_PICTURED_CHARACTERS) for view in views)
+    """Nothing tells how large its letters are, so each size is tried, and it may lie on its side."""
+    grey = ImageOps.autocontrast(image.convert("L"), cutoff=(0.1, 0))  # a receipt's print is faint
+    grey = grey.crop(inked_part(grey))
+    grey = grey.reduce(-(-max(grey.size) // SEARCHED_SIDES[1]))
+    while True:
+        views = (grey, grey.transpose(Image.Transpose.ROTATE_90))
+        if any(print_in(Page(1, view), WHOLE_PAGE, MIN_PICTURED_CHARACTERS) for view in views):
+            return True
+        if max(grey.size) < 2 * SEARCHED_SIDES[0]:
+            return False
+        grey = grey.reduce(2)
 
 
 def prepare_picture(

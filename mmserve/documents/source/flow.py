@@ -4,13 +4,15 @@ It is read once, when it is opened. Its pages then wait in a scratch folder, whe
 where a folder of thousands of files takes no memory.
 """
 
+import gc
 import hashlib
-import pickle
 import uuid
 from contextlib import closing
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import NamedTuple
+
+import msgspec
 
 from mmserve.documents.findings import Finding, Kind
 from mmserve.documents.formats.content import Attachment, plain
@@ -76,24 +78,26 @@ class FlowDocument:
                 )
             data = opening.path.read_bytes()
         self.digest = hashlib.sha256(data).hexdigest()
+        gc.disable()  # it would walk a large sheet's cells again and again, for most of the time
         try:
             pages = self._pages_of(opening, data, opening.name, 0)
             for number, page in enumerate(pages, 1):
                 if isinstance(page, AttachedPage):
                     self.attached[number] = page
                 else:
-                    (scratch / str(number)).write_bytes(pickle.dumps(page))
+                    (scratch / str(number)).write_bytes(msgspec.msgpack.encode(page))
         except OSError as error:
             raise DocumentError(
                 f"{scratch.parent} cannot be written ({error.strerror}); make room there, or set TMPDIR"
             ) from None
+        finally:
+            gc.enable()
         self.num_pages = len(pages)
 
     def reading(self, number: int) -> Reading:
         """Of a page that is not drawn. Its pictures are as the file holds them, and may be damaged."""
         with as_document_errors():
-            reading: Reading = pickle.loads((self._scratch / str(number)).read_bytes())
-        return reading
+            return msgspec.msgpack.decode((self._scratch / str(number)).read_bytes(), type=Reading)
 
     def render(self, number: int) -> Page:
         if (page := self.attached.get(number)) is None:

@@ -14,7 +14,7 @@ from typing import BinaryIO, TypeVar
 
 from PIL import Image
 
-from mmserve.documents.model import Block
+from mmserve.documents.model import Block, Reading
 from mmserve.documents.source.document import (
     FileDocument,
     Resolution,
@@ -100,6 +100,11 @@ class PooledDocument:
     def is_drawn(self, number: int) -> bool:
         """False for a page whose text flows, which has no image."""
         return isinstance(self.file, FileDocument) or number in self.file.attached
+
+    async def reading(self, number: int) -> Reading:
+        """Of a page that is not drawn. It needs no child, since one has already read it."""
+        assert isinstance(self.file, FlowDocument)
+        return await asyncio.to_thread(self.file.reading, number)
 
     def title_of(self, number: int) -> list[Block]:
         """What goes before a drawn page's own blocks: the name of an attachment that starts there."""

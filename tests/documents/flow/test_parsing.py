@@ -19,6 +19,7 @@ from PIL import Image
 from mmserve.documents.batch.job import Job
 from mmserve.documents.formats import identify
 from mmserve.documents.formats.read import read_content
+from mmserve.documents.plan.pictures import shows_print
 from mmserve.documents.source.document import FileDocument, Resolution
 from mmserve.documents.source.pool import PagePool
 from mmserve.documents.source.pooled import open_document
@@ -83,6 +84,12 @@ def test_each_picture_of_print_is_read_once(parse, model, out):
             "North",
         ]
         assert len(model.asked) == 2
+
+
+def test_print_is_found_at_any_size_and_on_its_side():
+    image = Image.open(io.BytesIO(printed("North")))
+    faint = image.point(lambda value: 220 + value // 8)
+    assert all(map(shows_print, (faint, image.resize((2170, 700)), image.rotate(90, expand=True))))
 
 
 def test_a_mail_is_followed_by_its_attachments(parse, model, out, tmp_path):

@@ -1,3 +1,4 @@
+import unicodedata
 from pathlib import Path
 
 import pytest
@@ -15,6 +16,7 @@ CSV = "Name,City\nJosé,München\nZoë,01/02/2024\n"
     "data",
     [
         CSV.encode("utf-8-sig"),
+        unicodedata.normalize("NFD", CSV).replace("Name", "\x1b[32mName\x1b[0m"),
         CSV.replace(",", "\t").encode("utf-16"),
         CSV.replace(",", ";").replace("\n", "\r\n").encode("cp1252"),
         CSV.replace("\n", ",,\r"),
@@ -31,6 +33,11 @@ def test_a_title_and_decimal_commas_do_not_mislead():
     assert markdown("Fees, net\n\nPier;Fee\nA, B;1,5\n", "a.csv") == (
         "Fees, net\n\n| Pier | Fee |\n| --- | --- |\n| A, B | 1,5 |\n"
     )
+
+
+def test_a_csv_header_may_have_two_rows():
+    [[table]] = pages(b"Pier,Fee,\n,Day,Night\nNorth,1,2", "a.csv")
+    assert {cell.row for cell in table.cells if cell.header} == {0, 1}
 
 
 def test_an_open_quotation_is_named():

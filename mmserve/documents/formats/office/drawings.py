@@ -137,7 +137,9 @@ def chart_blocks(chart: Element, description: str, *, with_data: bool) -> list[B
     titles = [
         "".join(each.text or "" for each in title.iter(f"{A}t", "{*}v")) for title in chart.iter("{*}title")
     ]
-    blocks = [plain("figure", "; ".join(filter(None, [*titles, description])), label="chart")]
+    caption = "; ".join(dict.fromkeys(filter(None, titles)))  # the chart's, then those of its axes
+    blocks = [plain("caption", caption)] if caption else []
+    blocks.append(plain("figure", " ".join(description.split()), label="chart"))
     shown = chart.findall("{*}chart/{*}plotArea/*/{*}ser") if with_data else []
     # Each series of a scatter chart has its own x values, so rows go by their label, and by its count if it repeats.
     rows: dict[tuple[str, int], int] = {}

@@ -17,8 +17,7 @@ from mmserve.documents.formats.office.drawings import DrawingReader
 from mmserve.documents.formats.office.number_formats import format_value
 from mmserve.documents.formats.office.package import Target, parse_xml, usual_form
 from mmserve.documents.formats.sheets import sheet_blocks
-from mmserve.documents.formats.tables import FileCell
-from mmserve.documents.model import Block, StyleKind
+from mmserve.documents.model import Block, Cell, StyleKind
 
 # A file holds only the number of these formats, and each country's Excel shows them in its own way.
 LOCAL_FORMATS = dict.fromkeys([14, *range(27, 32), 36, *range(50, 55), 57, 58], "yyyy-mm-dd")
@@ -42,7 +41,7 @@ def font_styles(font: Any) -> list[StyleKind]:
     return [kind for kind, is_set in found.items() if is_set]
 
 
-def shown_cells(sheet: Any, formulas: Any) -> list[FileCell]:
+def shown_cells(sheet: Any, formulas: Any) -> list[Cell]:
     """`formulas` is the same sheet with its formulas in place of their values, if some have none."""
     hidden_rows, hidden_columns = hidden_lines(sheet)
     merged = {(each.min_row, each.min_col): each for each in sheet.merged_cells.ranges}
@@ -67,10 +66,13 @@ def shown_cells(sheet: Any, formulas: Any) -> list[FileCell]:
         if font not in styles:
             styles[font] = font_styles(cell.font)
         text = format_value(value, LOCAL_FORMATS.get(number_format) or cell.number_format)
-        text = "\n".join(unescape(text).splitlines())
+        if "_x" in text:  # as _x000D_ is; an emoji is two of them
+            text = unescape(text).encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+        text = "\n".join(text.replace("\t", " ").splitlines())
         line.add(text, styles[font], (cell.hyperlink and cell.hyperlink.target) or "")
-        if blocks := line.take():
-            cells.append(FileCell(blocks, rows[0], columns[0], len(rows), len(columns)))
+        for block in line.take():
+            place = rows[0], columns[0], len(rows), len(columns)
+            cells.append(Cell(block.text, *place, links=block.links, styles=block.styles))
     # Hidden rows and columns leave no gap.
     for axis, hidden in (("row", sorted(hidden_rows)), ("column", sorted(hidden_columns))):
         for each in cells if hidden else ():

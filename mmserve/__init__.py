@@ -7,7 +7,9 @@ from mmserve.errors import DocumentError, EngineError, InvalidRequest, LoadError
 
 if TYPE_CHECKING:
     from mmserve.blocking import BlockingEngine
+    from mmserve.documents.batch.saved import load, load_folder
     from mmserve.documents.parsed import ParsedDocument, ParsedPage
+    from mmserve.documents.tables import Table
     from mmserve.engine import Engine
     from mmserve.request import Delta, Reply
 else:
@@ -19,6 +21,9 @@ else:
         "ParsedDocument": "mmserve.documents.parsed",
         "ParsedPage": "mmserve.documents.parsed",
         "Reply": "mmserve.request",
+        "Table": "mmserve.documents.tables",
+        "load": "mmserve.documents.batch.saved",
+        "load_folder": "mmserve.documents.batch.saved",
     }
 
     def __getattr__(name: str) -> object:
@@ -41,4 +46,7 @@ __all__ = [
     "ParsedDocument",
     "ParsedPage",
     "Reply",
+    "Table",
+    "load",
+    "load_folder",
 ]

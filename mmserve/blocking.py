@@ -26,7 +26,7 @@ class BlockingEngine:
     Any thread may call it, and concurrent calls are batched. An interrupted call aborts its request.
     """
 
-    def __init__(self, model: str | os.PathLike[str], **settings: Any) -> None:
+    def __init__(self, model: str | os.PathLike[str] | None = None, **settings: Any) -> None:
         self._engine = Engine(model, **settings)
         self._loop: asyncio.AbstractEventLoop | None = None
 

@@ -5,26 +5,28 @@ import json
 import os
 import sys
 from collections.abc import AsyncGenerator, AsyncIterator, Mapping, Sequence
-from contextlib import aclosing, asynccontextmanager, closing
+from contextlib import AsyncExitStack, aclosing, asynccontextmanager, closing
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
 from mmserve.config import EngineConfig
+from mmserve.documents.batch.models import LOCAL_SETTINGS, remote_source
+from mmserve.documents.batch.settings import RunConfig
 from mmserve.documents.options import ParseOptions
 from mmserve.documents.parsed import UNNAMED, ParsedDocument, ParsedPage
 from mmserve.documents.pipeline import PAGES_IN_FLIGHT, pages_in_order
 from mmserve.documents.read.activity import open_request
 from mmserve.documents.read.client import StopCheck, collect_reply
-from mmserve.documents.read.layout.model import LayoutModel
 from mmserve.documents.read.markups import ModelHints, choose_markup
 from mmserve.documents.read.transcript import ChatReply
 from mmserve.documents.reader import PageReader
+from mmserve.documents.readers import BaseReaders, RemoteReaders
 from mmserve.documents.searchable.writer import SearchablePdf
-from mmserve.documents.source.given import DocumentSource, Openable, openable, source_path
+from mmserve.documents.source.given import DocumentSource, openable, source_path
 from mmserve.documents.source.pool import PagePool
-from mmserve.documents.source.pooled import Document, open_document
+from mmserve.documents.source.pooled import Document
 from mmserve.documents.source.ranges import select_pages
-from mmserve.errors import DocumentError, EngineError, EngineStopped
+from mmserve.errors import DocumentError, EngineError, EngineStopped, LoadError
 from mmserve.frontend.messages import parse_messages
 from mmserve.host.preflight import import_torch_npu
 from mmserve.request import Delta, Reply
@@ -40,25 +42,28 @@ class Engine:
 
     `model` is a hub id or a folder. `settings` are the engine flags of `mmserve serve`, with
     underscores. Use it with `async with`, or between `await start()` and `await close()`.
+
+    With a `url`, it loads nothing, and parses with that OpenAI-style server's model, as `mmserve parse --url` does.
     """
 
-    def __init__(self, model: str | os.PathLike[str], **settings: Any) -> None:
-        self._model = os.fspath(model)
+    def __init__(
+        self, model: str | os.PathLike[str] | None = None, *, url: str | None = None, **settings: Any
+    ) -> None:
+        if model is None and url is None:
+            raise LoadError("name a model, or give a server's url")
+        self._model = "" if model is None else os.fspath(model)
+        self._remote = None if url is None else remote_config(url, self._model, settings)
         self._config = EngineConfig(**settings)
         self._frontend: Frontend | None = None
+        self._readers: BaseReaders | None = None
+        self._connection = AsyncExitStack()
 
     async def start(self) -> Self:
-        """Load the model and warm it up. Raises `LoadError`."""
-        import_torch_npu()
-        # Imported late: torch takes seconds to load, which `mmserve bench` and `--help` need not pay.
-        from mmserve.frontend.frontend import Frontend
-
-        if self._frontend is None:
+        """Load the model and warm it up, or find the server's. Raises `LoadError`."""
+        if self._readers is None:
             self._loop = asyncio.get_running_loop()
-            self._frontend = Frontend(self._model, self._config)
-            self._readers = Readers(self._frontend, self._model, self._config)
             try:
-                await self._frontend.start()
+                await (self._connect(self._remote) if self._remote else self._load())
             except BaseException:
                 await self.close()
                 raise
@@ -66,10 +71,12 @@ class Engine:
 
     async def close(self) -> None:
         """Fail any requests in flight, and free the model."""
-        frontend = self._frontend
-        self._frontend = None
+        frontend, self._frontend = self._frontend, None
+        readers, self._readers = self._readers, None
+        if readers:
+            readers.close()
+        await self._connection.aclose()
         if frontend:
-            self._readers.close()
             await frontend.close()
 
     async def __aenter__(self) -> Self:
@@ -121,13 +128,13 @@ class Engine:
     async def _reading(
         self, source: DocumentSource, keywords: Mapping[str, Any], *, max_held: int
     ) -> AsyncIterator[tuple[Document, AsyncIterator[ParsedPage]]]:
-        self._started()
+        readers = self._running()
         options = ParseOptions.from_keywords(keywords)
         ranges = options.ranges()
-        reader = await self._readers.reader(options)
+        reader = await readers.reader(options)
         name = str(source_path(source) or "")
         try:
-            with closing(await self._readers.open(openable(source), reader, name)) as document:
+            with closing(await readers.open(openable(source), reader, name)) as document:
                 numbers = select_pages(document.num_pages, ranges)
                 async with aclosing(pages_in_order(reader, document, numbers, max_held=max_held)) as pages:
                     yield document, pages
@@ -135,8 +142,24 @@ class Engine:
             error.args = (f"{source_path(source) or 'the document'}: {error}",)
             raise
 
-    def _started(self) -> "Frontend":
-        if self._frontend is None:
+    async def _load(self) -> None:
+        import_torch_npu()
+        # Imported late: torch takes seconds to load, which `mmserve bench` and `--help` need not pay.
+        from mmserve.frontend.frontend import Frontend
+
+        self._frontend = Frontend(self._model, self._config)
+        self._readers = Readers(self._frontend, self._model, self._config)
+        await self._frontend.start()
+
+    async def _connect(self, remote: RunConfig) -> None:
+        try:
+            source = await self._connection.enter_async_context(remote_source(remote.url or "", remote))
+        except DocumentError as error:
+            raise LoadError(str(error)) from None
+        self._readers = RemoteReaders(source, self._config)
+
+    def _running(self) -> BaseReaders:
+        if self._readers is None:
             raise EngineError(
                 "the engine is not running; use `async with Engine(...)` or `await engine.start()`"
             )
@@ -144,7 +167,24 @@ class Engine:
             raise EngineError(
                 "the engine was started on another event loop; use it there, or use BlockingEngine"
             )
+        return self._readers
+
+    def _started(self) -> "Frontend":
+        self._running()
+        if self._frontend is None:
+            raise EngineError(
+                "an engine with a url only parses; to chat with that server, use an OpenAI client"
+            )
         return self._frontend
+
+
+def remote_config(url: str, model: str, settings: dict[str, Any]) -> RunConfig:
+    """Takes its own settings out of `settings`."""
+    own = {name: settings.pop(name) for name in ("api_key", "retries", "timeout") if name in settings}
+    if unused := [name for name in settings if name not in LOCAL_SETTINGS]:
+        raise LoadError(f"{unused[0]} does not reach the server at {url}; give it to `mmserve serve`")
+    own["api_key"] = own.get("api_key") or os.environ.get("MMSERVE_API_KEY")
+    return RunConfig(model=model or None, url=url, **own)
 
 
 async def stream_chat(
@@ -181,21 +221,18 @@ class LocalModel:
                     yield delta
 
 
-class Readers:
-    """What an engine needs to parse documents, kept for its life. `model` is its hub id or folder."""
+class Readers(BaseReaders):
+    """For a model in this process. `model` is its hub id or folder."""
 
     def __init__(
         self, frontend: "Frontend", model: str, config: EngineConfig, pool: PagePool | None = None
     ) -> None:
-        self._pool = pool or PagePool()
+        super().__init__(config, pool)
         self._frontend = frontend
         self._model = model
-        self._config = config
         self._hints: ModelHints | None = None
-        self._layout = LayoutModel(config)
 
     async def reader(self, options: ParseOptions) -> PageReader:
-        """Raises `DocumentError` if there is no prompt for the model."""
         # So that a bad option raises, and does not flag every page.
         self._frontend.parse_options(options.request_options)
         if self._hints is None:
@@ -203,21 +240,6 @@ class Readers:
             self._hints = await asyncio.to_thread(checkpoint_hints, self._model, folder)
         markup = choose_markup(options.markup, options.prompt, self._hints)
         return PageReader(LocalModel(self._frontend), markup, options, layout=self._layout)
-
-    async def open(self, source: Openable, reader: PageReader, name: str = "") -> Document:
-        """Raises `DocumentError`."""
-        return await open_document(
-            self._pool,
-            source,
-            reader.markup.resolution,
-            name=name,
-            password=reader.options.password,
-            max_pixels=self._config.max_pixels,
-        )
-
-    def close(self) -> None:
-        self._layout.close()
-        self._pool.close()
 
 
 def checkpoint_hints(model: str, folder: Path) -> ModelHints:

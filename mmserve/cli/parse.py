@@ -8,7 +8,7 @@ from mmserve.cli.flags import add_flags, settings
 from mmserve.cli.help import Parser, ShortHelp, describe_flags
 from mmserve.cli.local_model import local_source
 from mmserve.config import EngineConfig
-from mmserve.documents.batch.models import remote_source
+from mmserve.documents.batch.models import LOCAL_SETTINGS, remote_source
 from mmserve.documents.batch.progress import printable
 from mmserve.documents.batch.prune import prune
 from mmserve.documents.batch.run import ParseRun
@@ -18,12 +18,11 @@ from mmserve.documents.fields.schema import schema_text
 from mmserve.documents.options import OutputOptions, ParseOptions
 from mmserve.errors import DocumentError
 
-# Pages are drawn and laid out here, even with --url.
-LOCAL_SETTINGS = ("max_pixels", "layout_model", "hub", "download_dir")
 COMMON_FLAGS = {
     "--json": "",
     "--chunks": "",
     "--chunk-size": "N",
+    "--tokenizer": "NAME",
     "--html": "",
     "--pdf": "",
     "--schema": "FILE",
@@ -78,6 +77,8 @@ def add_parse_flags(command: Parser) -> None:
 async def run_parse(args: argparse.Namespace) -> bool:
     if not (args.inputs or args.prune):
         args.usage_error("name an INPUT: a file, a folder or a glob")
+    if not args.chunks and (args.tokenizer or args.chunk_tokens):
+        args.usage_error("--tokenizer and --chunk-tokens are for chunks; add --chunks")
     if args.output is None:
         args.usage_error("name a folder for the outputs with -o DIR")
     config = RunConfig(**settings(args, RunConfig))

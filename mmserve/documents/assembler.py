@@ -103,6 +103,8 @@ def make_writers(options: OutputOptions, source: str) -> dict[str, DocumentWrite
             source=source,
             page_markers=options.page_markers,
             chunk_size=options.chunk_size,
+            tokenizer=options.tokenizer,
+            chunk_tokens=options.chunk_tokens,
             schema=options.schema,
         )
         for kind in reversed(options.kinds)

@@ -48,6 +48,10 @@ class Kind(StrEnum):
 
     NO_CONFIDENCE = auto()
 
+    # Of a result that was loaded from the JSON of a release that wrote only sentences.
+    SAVED_PROBLEM = auto()
+    SAVED_REPAIR = auto()
+
 
 # The status that each kind gives its page, and its sentence, which follows "page 3". A sentence gets the count of
 # the page's findings of that kind, and each of their values as a list.
@@ -92,6 +96,8 @@ KINDS: dict[Kind, tuple[Status, str]] = {
         "has no unsure words marked, since its replies came without logprobs; "
         "to have them marked, read it into a new folder with a model or a server that gives them",
     ),
+    Kind.SAVED_PROBLEM: (Status.FLAGGED, "{reason}"),
+    Kind.SAVED_REPAIR: (Status.REPAIRED, "{reason}"),
 }
 MAX_LISTED_VALUES = 10
 

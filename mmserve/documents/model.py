@@ -116,7 +116,7 @@ class Block(msgspec.Struct, omit_defaults=True):
     picture: bytes = (
         b""  # a figure's PNG or JPEG, on a page that has no image to crop it from; not in the JSON
     )
-    # Evidence for the document's structure, which the JSON leaves out.
+    # Evidence for the document's structure, of which the JSON has only the first.
     type_size: float = 0  # of a heading that the file gave, in points
     continues_previous: bool = False  # its reader says that it goes on from the paragraph before
     # The rest is set when rendering, for a paragraph or a table that is in several parts.

@@ -1,7 +1,7 @@
 """How a document is read, and what is written of it.
 
-Each field is a flag of `mmserve parse` and a field of an upload's form. Those of `ParseOptions` are also keywords
-of `Engine.parse`.
+Each field is a flag of `mmserve parse` and, but for `LOCAL_OPTIONS`, a field of an upload's form. Those of
+`ParseOptions` are also keywords of `Engine.parse`.
 """
 
 from collections.abc import Mapping
@@ -11,7 +11,7 @@ from typing import Any, Self
 from mmserve.config import broken_rule, setting
 from mmserve.documents.fields.schema import parse_schema
 from mmserve.documents.read.markups import MARKUPS
-from mmserve.documents.render.chunks import DEFAULT_CHUNK_SIZE, MIN_CHUNK_SIZE
+from mmserve.documents.render.limits import DEFAULT_CHUNK_SIZE, DEFAULT_CHUNK_TOKENS, MIN_CHUNK_SIZE
 from mmserve.documents.source.ranges import Pages, parse_page_ranges
 from mmserve.errors import BadOption, DocumentError
 
@@ -26,6 +26,8 @@ SUFFIXES = {
     "fields": ".fields.json",
 }
 FIGURES_SUFFIX = "_figures"
+# An upload must not make the server read a path or fetch from a hub.
+LOCAL_OPTIONS = ("tokenizer", "chunk_tokens")
 READERS = ("auto", "model")
 
 
@@ -90,6 +92,10 @@ class OutputOptions:
     pdf: bool = setting(False, "also write <stem>.ocr.pdf: the input, with text that can be searched")
     chunks: bool = setting(False, "also write <stem>.chunks.jsonl: chunks for retrieval, with their places")
     chunk_size: int = setting(DEFAULT_CHUNK_SIZE, "most characters in a chunk", above=MIN_CHUNK_SIZE - 1)
+    tokenizer: str | None = setting(None, "limit chunks in this tokenizer's tokens: a hub id or a path")
+    chunk_tokens: int | None = setting(
+        None, f"most tokens in a chunk, with --tokenizer; default: {DEFAULT_CHUNK_TOKENS}"
+    )
     docling: bool = setting(False, "also write <stem>.docling.json: a DoclingDocument; needs docling-core")
     schema: str | None = setting(
         None, "also write <stem>.fields.json: the values that this JSON Schema names"
@@ -104,6 +110,10 @@ class OutputOptions:
     @property
     def fields(self) -> bool:
         return self.schema is not None
+
+    @property
+    def chunking(self) -> tuple[int, str | None, int | None]:
+        return self.chunk_size, self.tokenizer, self.chunk_tokens
 
     @property
     def kinds(self) -> list[str]:

@@ -9,12 +9,13 @@ from PIL.Image import Image
 
 from mmserve.documents.fields.schema import SchemaSource, schema_text
 from mmserve.documents.findings import Finding, Status
-from mmserve.documents.model import Block, Reading
-from mmserve.documents.render.chunks import DEFAULT_CHUNK_SIZE
+from mmserve.documents.model import Block, Reading, whole_blocks
+from mmserve.documents.render.limits import DEFAULT_CHUNK_SIZE, TokenizerSource
 from mmserve.documents.render.markdown import page_markdown
 from mmserve.documents.render.report import STYLE, page_html
 from mmserve.documents.render.writers import DocumentWriter, make_writer, write_page
 from mmserve.documents.structure.joins import join_pages, join_within_page
+from mmserve.documents.tables import Table, find_tables
 from mmserve.errors import DocumentError
 
 if TYPE_CHECKING:
@@ -99,9 +100,28 @@ class ParsedDocument(list[ParsedPage]):
             raise self._pdf or DocumentError("no PDF was made; ask for it with parse(..., pdf=True)")
         return self._pdf
 
-    def chunks(self, size: int = DEFAULT_CHUNK_SIZE) -> list[dict[str, Any]]:
-        """The records that `--chunks` writes, each with at most `size` characters of text."""
-        lines = self.write(make_writer("chunks", source=self.name, chunk_size=size))
+    @property
+    def tables(self) -> list[Table]:
+        joined = join_pages((page.number, page.reading) for page in self)
+        return list(
+            find_tables([(number, block) for number, each in joined for block in whole_blocks(each.blocks)])
+        )
+
+    def chunks(
+        self,
+        size: int = DEFAULT_CHUNK_SIZE,
+        *,
+        tokenizer: TokenizerSource | None = None,
+        tokens: int | None = None,
+    ) -> list[dict[str, Any]]:
+        """The records that `--chunks` writes, each with at most `size` characters of text.
+
+        With a `tokenizer`, the limit is `tokens` of its tokens instead. It is a hub id, a path, or a function that
+        counts a text's tokens.
+        """
+        lines = self.write(
+            make_writer("chunks", source=self.name, chunk_size=size, tokenizer=tokenizer, chunk_tokens=tokens)
+        )
         return [json.loads(line) for line in lines.splitlines()]
 
     def fields(self, schema: SchemaSource) -> dict[str, Any]:

@@ -148,10 +148,10 @@ def test_chunks_and_docling(parse, model, fax, out):
     model.script = lambda asked: element("text", f"Page {asked.shade} has {'many ' * 12}words.") + FIGURE
     assert parse(fax, "--chunks", "--docling") == 0
     assert [(chunk["source"], chunk["pages"]) for chunk in chunks()] == [("fax.tif", [1, 2, 3])]
-    assert "fax_figures/page-2-1.png" in chunks()[0]["text"]
+    assert "fax_figures/page-2-1.png" in chunks()[0]["figures"]
     document = DoclingDocument.load_from_json(out / "fax.docling.json")
     assert (len(document.pages), len(document.pictures), document.pages[1].size.height) == (3, 3, 100)
-    assert parse(fax, "--chunks", "--chunk-size", 120) == 0
+    assert parse(fax, "--chunks", "--chunk-size", 100) == 0
     assert [chunk["pages"] for chunk in chunks()] == [[1], [2], [3]]
     assert (parse(fax, "--json"), len(chunks()), model.take_shades()) == (0, 3, [1, 2, 3])
 

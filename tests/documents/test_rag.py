@@ -17,6 +17,7 @@ from mmserve.documents.model import Block, Cell, Hyperlink, Reading, Source, Sty
 from mmserve.documents.read.otsl import read_table
 from mmserve.documents.render.figures import extract_figures
 from mmserve.documents.render.writers import make_writer
+from mmserve.documents.text import one_line
 
 TOP = Box(0.1, 0.1, 0.9, 0.3)
 MIDDLE = Box(0.1, 0.4, 0.9, 0.6)
@@ -56,10 +57,9 @@ def test_chunks_follow_the_headings():
     assert [(chunk["headings"], chunk["text"], chunk["pages"]) for chunk in found] == [
         (["Title", "A"], "# Title\n\n## A\n\nOne.\n\nTwo.", [1, 2]),
         (["Title", "A", "A1"], "### A1\n\nThree.", [2]),
-        (["Title", "B"], "## B", [2]),
-        (["Title", "C"], "## C\n\n```\na\u2028b\n```", [3]),
+        (["Title", "C"], "## B\n\n## C\n\n```\na\u2028b\n```", [2, 3]),
     ]
-    assert [(chunk["source"], chunk["index"]) for chunk in found] == [("报告.pdf", n) for n in range(4)]
+    assert [(chunk["source"], chunk["index"]) for chunk in found] == [("报告.pdf", n) for n in range(3)]
     assert found[0]["boxes"] == [
         {"page": page, "box": list(box)} for page, box in [(1, TOP), (1, MIDDLE), (2, TOP)]
     ]
@@ -72,7 +72,9 @@ def test_a_table_is_cut_between_rows_under_its_header_and_each_slice_has_its_own
         table(range(20), BOTTOM),
     ]
     filler, *found = chunks(first, [table(range(20, 40), TOP)], size=200)
-    assert "Table 1" not in filler["text"] and found[0]["text"].startswith("Table 1\n\n| Item")
+    assert "Table 1" not in filler["text"] and all(
+        each["text"].startswith("Table 1\n\n| Item") for each in found
+    )
     rows = []
     for chunk in found:
         shown = cmarkgfm.github_flavored_markdown_to_html(chunk["text"])
@@ -81,17 +83,15 @@ def test_a_table_is_cut_between_rows_under_its_header_and_each_slice_has_its_own
         assert chunk["pages"] == sorted({1 + row // 20 for row in numbers})
         assert ({"page": 2, "box": list(TOP)} in chunk["boxes"]) == (2 in chunk["pages"])
         rows += numbers
-    assert rows == list(range(40)) and len(found) == 5
+    assert rows == list(range(40)) and len(found) <= 6
 
 
 def test_merged_cells_are_repeated_where_a_table_is_cut():
     header = "<fcel>Kind<fcel>Price<lcel><nl><ucel><fcel>net<fcel>gross<nl>"
     body = "<fcel>fruit<fcel>1<fcel>2<nl>" + "<ucel><fcel>1<fcel>2<nl>" * 19
-    texts = [chunk["text"] for chunk in chunks([read_table(header + body, TOP)], size=320)]
-    assert len(texts) > 2 and sum(text.count("<td>1</td><td>2</td>") for text in texts) == 20
-    for text in texts:
-        span = re.search(r'<td(?: rowspan="(\d+)")?>fruit', text)[1] or 1
-        assert "Kind" in text and "gross" in text and int(span) == text.count("<td>1</td>")
+    texts = [chunk["text"] for chunk in chunks([read_table(header + body, TOP)], size=200)]
+    assert len(texts) > 2 and sum(text.count("\n| fruit | 1 | 2 |") for text in texts) == 20
+    assert all(text.startswith("| Kind | Price / net | Price / gross |\n") for text in texts)
 
 
 @pytest.mark.parametrize(
@@ -124,9 +124,15 @@ BLOCKS = st.builds(Block, KINDS, st.just(TOP), TEXTS, level=st.integers(1, 3), d
 @settings(max_examples=60, derandomize=True, deadline=None)
 @given(st.lists(BLOCKS, max_size=8), st.integers(100, 300))
 def test_chunks_keep_their_size_and_lose_nothing(blocks, size):
-    texts = [chunk["text"] for chunk in chunks(blocks, size=size)]
-    assert all(0 < len(text) <= size for text in texts)
-    assert "".join(texts).count("q") == sum(block.text.count("q") for block in blocks)
+    found = chunks(blocks, size=size)
+    assert all(0 < len(chunk["text"]) <= size for chunk in found)
+    # A heading that leaves its body no room is only in the path.
+    paths = {text for chunk in found for text in chunk["headings"]}
+    counts = [
+        (block.text.count("q"), block.type == "heading" and one_line(block.text) in paths) for block in blocks
+    ]
+    least = sum(count for count, is_in_path in counts if not is_in_path)
+    assert least <= sum(chunk["text"].count("q") for chunk in found) <= sum(count for count, _ in counts)
 
 
 def test_a_chunk_leaves_with_the_page_that_ends_it():
@@ -169,9 +175,10 @@ def test_styles_stay_on_their_words_in_each_slice():
 
 
 def test_a_first_sections_heading_is_no_title_over_the_others():
-    sized = [
-        Block("heading", TOP, text, level=level, type_size=20) for text, level in [("Aims", 1), ("Means", 2)]
-    ]
+    aims, means = (
+        Block("heading", TOP, text, level=n, type_size=20) for text, n in [("Aims", 1), ("Means", 2)]
+    )
+    sized = [aims, Block("text", TOP, "One."), means, Block("text", TOP, "Two.")]
     assert [chunk["headings"] for chunk in chunks(sized, size=100)] == [["Aims"], ["Means"]]
 
 

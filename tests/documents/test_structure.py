@@ -217,7 +217,7 @@ def test_a_readers_word_joins_two_blocks_and_stays_out_of_the_json():
         [heading, Block("text", TOP, "Ask Dr."), Block("text", TOP, "Li.", continues_previous=True)]
     )
     assert parsed.markdown == "## Fees\n\nAsk Dr. Li.\n"
-    assert not re.search("continues_previous|type_size", parsed.write(make_writer("json", source="a")))
+    assert not re.search("continues_previous", parsed.write(make_writer("json", source="a")))
 
 
 def test_a_join_keeps_the_models_maths_and_finds_none_in_the_files_text():

@@ -9,6 +9,9 @@ from mmserve.documents.batch.settings import RunConfig
 from mmserve.documents.read.client import ChatModel
 from mmserve.documents.read.markups import ModelHints
 
+# The engine's settings that apply with a URL too, since pages are drawn and laid out here.
+LOCAL_SETTINGS = ("max_pixels", "layout_model", "hub", "download_dir")
+
 
 @dataclass(frozen=True, kw_only=True)
 class ModelIdentity:

@@ -46,7 +46,10 @@ class OutputFolder:
             (before.recipe, before.numbers, before.page_markers)
             == (job.recipe, job.numbers, asked.page_markers)
             and before.kinds(job.name).issuperset(asked.kinds)
-            and (not asked.chunks or before.chunk_size == asked.chunk_size)
+            and (
+                not asked.chunks
+                or (before.chunk_size, before.tokenizer, before.chunk_tokens) == asked.chunking
+            )
             and asked.schema in (None, before.schema)
             and all(map(self._exists, before.digests))
             and (not before.pages_key or before.pages_key == await job.find_key())
@@ -57,7 +60,14 @@ class OutputFolder:
         before = self._store.written(job.name)
         kept = before.kinds(job.name).difference(job.outputs.kinds)
         changes = {kind: True for kind in kept if self._exists(job.name + SUFFIXES[kind])}
-        sized = replace(job.outputs, chunk_size=before.chunk_size) if "chunks" in changes else job.outputs
+        sized = job.outputs
+        if "chunks" in changes:
+            sized = replace(
+                sized,
+                chunk_size=before.chunk_size,
+                tokenizer=before.tokenizer,
+                chunk_tokens=before.chunk_tokens,
+            )
         schema = before.schema if changes.pop("fields", False) else job.outputs.schema
         return replace(sized, **changes, schema=schema)
 
@@ -185,6 +195,8 @@ class OutputFolder:
             incomplete=staged.incomplete,
             page_markers=job.outputs.page_markers,
             chunk_size=job.outputs.chunk_size,
+            tokenizer=job.outputs.tokenizer,
+            chunk_tokens=job.outputs.chunk_tokens,
             schema=job.outputs.schema,
             digests=new,
             is_inherited=before.is_inherited,

@@ -15,7 +15,7 @@ from mmserve.documents.read.transcript import ChatReply
 
 FORMAT_VERSION = 3
 # Of all that is derived from a file and its replies. Raise it when a change should reach outputs that exist.
-DERIVATION_VERSION = 1
+DERIVATION_VERSION = 2
 T = TypeVar("T")
 
 
@@ -44,6 +44,8 @@ class OutputRecord(msgspec.Struct, omit_defaults=True):
     incomplete: dict[int, Status] = {}
     page_markers: bool = False
     chunk_size: int = 0
+    tokenizer: str | None = None
+    chunk_tokens: int | None = None
     schema: str | None = None
     digests: dict[str, list[str]] = {}  # for each file, of the bytes that we may have left under its name
     unfinished_keys: list[str] = []  # of replies that no output has been made from yet

@@ -138,11 +138,18 @@ def read_element(tag: str, body: str, box: Box | None, depth: int) -> Iterator[B
         attached = [
             block for match in ATTACHED.finditer(body) for block in read_elements(match[0], None, depth + 1)
         ]
+        # The model writes a caption after what it belongs to, wherever the page has it.
+        yield from (block for block in attached if lies_above(block.box, box))
         yield from read_floating(kind, ATTACHED.sub("", body), box)
-        yield from attached
+        yield from (block for block in attached if not lies_above(block.box, box))
     elif (text := MARKERS.sub("", body).strip()) or location:  # the item around a nested list has neither
         level = (int(tag[-1]) + 1 if tag[-1].isdecimal() else 1) if kind == "heading" else 0
         yield Block(kind, box, CHECKBOXES.get(tag, "") + text, level=level)
+
+
+def lies_above(box: Box | None, other: Box | None) -> bool:
+    """Boxes are coarse, and a table's may take in its caption."""
+    return bool(box and other and box.bottom < (other.top + other.bottom) / 2 and box.shared_width(other) > 0)
 
 
 def read_key_values(body: str, box: Box | None, depth: int) -> Iterator[Block]:

@@ -52,6 +52,7 @@ from mmserve.documents.render.docling_text import Stretch, appearance, bounding_
 from mmserve.documents.render.figures import crop_figure
 from mmserve.documents.render.markdown import problem_notice
 from mmserve.documents.spans import excerpt, parts_between, without_plain_bold
+from mmserve.documents.structure.captions import owner_of
 from mmserve.documents.text import BULLET, NUMBERED
 
 LABELS = {
@@ -73,10 +74,6 @@ def picture_meta(block: Block) -> PictureMeta:
         description=DescriptionMetaField(text=block.text) if block.text else None,
         classification=PictureClassificationMetaField(predictions=classes) if block.label else None,
     )
-
-
-def caption_distance(caption: Block, owner: Block) -> float:
-    return -caption.box.shared_height(owner.box) if caption.box and owner.box else 0
 
 
 class DoclingWriter:
@@ -239,14 +236,7 @@ class DoclingWriter:
             self._unscaled.setdefault(part.page, []).append(item.prov[-1])
 
     def _attach_captions(self, blocks: list[Block], items: list[NodeItem]) -> None:
-        """Each goes to the nearer of its two neighbours, if that is a table, a picture or code."""
         for index, block in enumerate(blocks):
-            if block.type == "caption":
-                owners = [
-                    (caption_distance(block, blocks[other]), other, owner)
-                    for other in (index - 1, index + 1)
-                    if 0 <= other < len(items) and isinstance(owner := items[other], FloatingItem)
-                ]
-                if owners:
-                    *_, nearest = min(owners)
-                    nearest.captions.append(items[index].get_ref())
+            owner = owner_of(blocks, index) if block.type == "caption" else None
+            if owner is not None and isinstance(item := items[owner], FloatingItem):
+                item.captions.append(items[index].get_ref())

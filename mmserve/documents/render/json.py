@@ -9,7 +9,7 @@ from PIL.Image import Image
 from mmserve.documents.model import Block, Cell, Reading
 
 JSON_VERSION = 1
-INTERNAL_FIELDS = ("type_size", "continues_previous", "parts")
+INTERNAL_FIELDS = ("continues_previous", "parts")
 
 
 def block_dict(block: Block) -> dict[str, Any]:

@@ -32,9 +32,13 @@ def problem_notice(number: int, problem: str) -> str:
     return f"mmserve: page {number} {problem}"
 
 
-def figure_markdown(block: Block) -> str:
+def figure_description(block: Block) -> str:
     label = "" if block.label == "other" else block.label.replace("_", " ")
-    description = ": ".join(filter(None, [label, block.text]))
+    return ": ".join(filter(None, [label, block.text]))
+
+
+def figure_markdown(block: Block) -> str:
+    description = figure_description(block)
     if not block.file:
         return comment(f"figure: {description}" if description else "figure")
     text = inline_markdown(Block("text", None, description), block.may_hold_latex)

@@ -4,14 +4,14 @@
 
 import re
 from bisect import bisect_left, bisect_right
-from itertools import accumulate, takewhile
+from itertools import accumulate
 from typing import Protocol
 
 from msgspec.structs import replace
 
 from mmserve.documents.latex import maths_spans
-from mmserve.documents.model import Block, Cell, is_sparse, table_rows, table_text
-from mmserve.documents.render.tables import needs_html
+from mmserve.documents.model import Block, Cell, is_sparse, num_columns, table_rows, table_text
+from mmserve.documents.render.grids import MAX_REPEATED_CHARACTERS, flattened, num_header_rows
 from mmserve.documents.spans import excerpt
 
 # The best place to cut comes first.
@@ -21,8 +21,7 @@ BREAKS = (
     re.compile(r"[\s，；、]"),
 )
 CODE_BREAKS = (re.compile(r"\n"), re.compile(r"\s"))
-# Longer text is no header or label, and every chunk would grow by it.
-MAX_REPEATED_CHARACTERS = 5000
+MAX_TITLE_CHARACTERS = 200
 
 
 class Slicer(Protocol):
@@ -69,7 +68,7 @@ class TextSlicer:
 
     def slice(self, start: int, end: int) -> Block:
         block = self._block
-        kind = block.type if not start or block.type in ("code", "markdown") else "text"
+        kind = block.type if not start or block.type in ("code", "markdown", "figure") else "text"
         return replace(excerpt(block, start, end - block.text.endswith("\n", start, end)), type=kind)
 
     def _maths_around(self, position: int) -> tuple[int, int] | None:
@@ -77,37 +76,29 @@ class TextSlicer:
         return self._maths[index] if index >= 0 and position < self._maths[index][1] else None
 
 
-def num_header_rows(rows: list[list[Cell]]) -> int:
-    """The rows that are marked as a header, or else the first, and those that its cells reach into."""
-    marked = len(list(takewhile(lambda row: any(cell.header == "column" for cell in row), rows)))
-    count = marked if 0 < marked < len(rows) else 1
-    count = max((cell.row + cell.row_span for row in rows[:count] for cell in row), default=count)
-    size = sum(len(cell.text) + 1 for row in rows[:count] for cell in row)
-    return count if count < len(rows) and size <= MAX_REPEATED_CHARACTERS else 0
-
-
-def written_length(row: list[Cell], *, is_html: bool) -> int:
+def written_length(row: list[Cell]) -> int:
     """About what it takes in the Markdown. A good guess spares writing a slice out several times."""
-    row_markup, cell_markup, link_markup = (10, 9, 15) if is_html else (2, 3, 4)
-    links = sum(len(link.url) + link_markup for cell in row for link in cell.links)
-    return row_markup + links + sum(len(cell.text) + cell_markup for cell in row)
+    links = sum(len(link.url) + 4 for cell in row for link in cell.links)
+    return 2 + links + sum(len(cell.text) + 3 for cell in row)
 
 
 class TableSlicer:
-    """Each slice has the header. A merged cell that is cut through is in both slices."""
+    """Each slice is a plain grid, under the header and the title of the rows that it starts among."""
 
     def __init__(self, block: Block) -> None:
         self._block = block
         self._rows = table_rows(block.cells)
-        # A garbled table's first row may be as large as all the others together.
-        self.start = 0 if is_sparse(block.cells) else num_header_rows(self._rows)
+        # A garbled table's first row may be as large as all the others together, and its grid is mostly gaps.
+        self._is_sparse = is_sparse(block.cells)
+        self.start = 0 if self._is_sparse else num_header_rows(self._rows)
         self.end = len(self._rows)
-        is_html = needs_html(block.cells)
-        self._offsets = [0, *accumulate(written_length(row, is_html=is_html) for row in self._rows)]
+        self._offsets = [0, *accumulate(map(written_length, self._rows))]
         self._from_above: list[list[Cell]] = [[] for _ in self._rows]
         for cell in block.cells:
             for row in range(cell.row + 1, min(cell.row + cell.row_span, self.end)):
                 self._from_above[row].append(cell)
+        width = num_columns(block.cells)
+        self._titles = [row for row in range(self.start, self.end) if self._is_title(row, width)]
 
     def reach(self, start: int, num_characters: int) -> int:
         return (
@@ -115,22 +106,50 @@ class TableSlicer:
         )
 
     def cut(self, start: int, limit: int) -> int:
-        return min(max(limit, start + 1), self.end)
+        end = min(max(limit, start + 1), self.end)
+        while start + 1 < end < self.end and self._title_over(end - 1) == end - 1:
+            end -= 1
+        return end
 
     def slice(self, start: int, end: int) -> Block:
+        cells = [
+            replace(cell, row_span=min(cell.row_span, self.start - cell.row), header="column")
+            for row in self._rows[: self.start]
+            for cell in row
+        ]
+        top = self.start
+        if (title := self._title_over(start)) < start:
+            cells += [replace(cell, row=top, header=None) for cell in self._rows[title]]
+            top += 1
         repeated = [excerpt(cell, 0, MAX_REPEATED_CHARACTERS) for cell in self._from_above[start]]
-        body = [
+        cells += [
             replace(
                 cell,
-                row=max(cell.row, start) - start + self.start,
+                row=max(cell.row, start) - start + top,
                 row_span=min(cell.row + cell.row_span, end) - max(cell.row, start),
+                header=None,
             )
             for row in [repeated, *self._rows[start:end]]
             for cell in row
         ]
-        cells = [cell for row in self._rows[: self.start] for cell in row] + body
         cells.sort(key=lambda cell: (cell.row, cell.column))
-        return replace(self._block, text=table_text(cells), cells=cells)
+        table = replace(self._block, text=table_text(cells), cells=cells)
+        return table if self._is_sparse or not cells else flattened(table, self.start)
+
+    def _is_title(self, row: int, width: int) -> bool:
+        """A short label that stands alone in its row, as "Women" over the rows for women."""
+        filled = [cell for cell in self._rows[row] if cell.text]
+        if len(filled) != 1 or self._from_above[row] or any(cell.row_span > 1 for cell in self._rows[row]):
+            return False
+        [label] = filled
+        return (label.column_span > 1 or (width > 2 and not label.column)) and len(
+            label.text
+        ) <= MAX_TITLE_CHARACTERS
+
+    def _title_over(self, row: int) -> int:
+        """The last title at or above it, or else the table's end."""
+        index = bisect_right(self._titles, row)
+        return self._titles[index - 1] if index else self.end
 
 
 def make_slicer(block: Block) -> Slicer:

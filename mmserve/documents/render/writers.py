@@ -7,8 +7,9 @@ from PIL.Image import Image
 
 from mmserve.documents.failures import flag_errors
 from mmserve.documents.model import Reading
-from mmserve.documents.render.chunks import DEFAULT_CHUNK_SIZE, ChunkWriter
+from mmserve.documents.render.chunks import ChunkWriter
 from mmserve.documents.render.json import JsonWriter
+from mmserve.documents.render.limits import DEFAULT_CHUNK_SIZE, TokenizerSource, chunk_limit
 from mmserve.documents.render.markdown import MarkdownWriter
 from mmserve.documents.render.report import ReportWriter
 from mmserve.errors import DocumentError
@@ -40,6 +41,8 @@ def make_writer(
     source: str,
     page_markers: bool = False,
     chunk_size: int = DEFAULT_CHUNK_SIZE,
+    tokenizer: TokenizerSource | None = None,
+    chunk_tokens: int | None = None,
     schema: str | None = None,
 ) -> DocumentWriter:
     """`source` is the name of the document's file. Raises `DocumentError`."""
@@ -54,7 +57,7 @@ def make_writer(
         case "raw":
             return RawWriter()
         case "chunks":
-            return ChunkWriter(source, chunk_size)
+            return ChunkWriter(source, chunk_limit(chunk_size, tokenizer, chunk_tokens))
         case "fields":
             from mmserve.documents.fields.writer import FieldsWriter  # slow to import
 

@@ -11,7 +11,7 @@ from starlette.formparsers import MultiPartException, MultiPartParser
 from starlette.requests import Request
 
 from mmserve.documents.fields.schema import MAX_SCHEMA_BYTES, decode
-from mmserve.documents.options import OutputOptions, ParseOptions
+from mmserve.documents.options import LOCAL_OPTIONS, OutputOptions, ParseOptions
 from mmserve.errors import InvalidRequest
 from mmserve.request import parse_as
 from mmserve.server.keys import tenant_of, with_own_cache
@@ -37,7 +37,12 @@ class ReplyOptions:
 
 RECORDS = (ParseOptions, OutputOptions, ReplyOptions)
 # A form has only text, where Python has lists and dictionaries.
-FIELD_TYPES = {name: kind for record in RECORDS for name, kind in get_type_hints(record).items()} | {
+FIELD_TYPES = {
+    name: kind
+    for record in RECORDS
+    for name, kind in get_type_hints(record).items()
+    if name not in LOCAL_OPTIONS
+} | {
     "pages": str,
     "extra_body": str,
 }

@@ -5,6 +5,7 @@ import os
 import pytest
 
 from tests.support.samples import SAMPLE_PDF
+from tests.support.scripted import scripted_server
 
 pytestmark = pytest.mark.clients
 
@@ -27,11 +28,18 @@ def execute(name):
     return [output.get("data") or {output.name: output.text} for output in outputs]
 
 
-def test_parse_and_inspect():
-    outputs = execute("parse_and_inspect.ipynb")
-    [page] = [output["text/html"] for output in outputs if "text/html" in output]
-    assert 'class="box"' in page and "looks at the picture of a page" in page
-    assert any("looks at the picture of a page" in output.get("stdout", "") for output in outputs)
+def test_folder_to_index(monkeypatch):
+    with scripted_server() as server:
+        monkeypatch.setenv("MMSERVE_URL", server.url)
+        outputs = execute("folder_to_index.ipynb")
+    frame, page = [output["text/html"] for output in outputs if "text/html" in output]
+    assert "Euros / a week" in frame and 'class="box"' in page and "looks at the picture of a page" in page
+    said = "".join(output.get("stdout") or output.get("text/plain", "") for output in outputs)
+    assert "South,9,'=7*9" in said and "[('harbour/fees.html', 'Fees')]" in said
+    assert (
+        "rules.md is changed: 1 added, 0 dropped" in said
+        and "[('harbour/rules.md', 'Rules > Speed')]" in said
+    )
 
 
 def test_where_the_time_goes():

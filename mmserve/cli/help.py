@@ -29,5 +29,4 @@ def describe_flags(actions: Sequence[argparse.Action], values: dict[str, str]) -
     return "\n".join(
         f"  {f'{flag} {value}':<19}{helps[flag].partition(' (default: ')[0]}"
         for flag, value in values.items()
-        if flag in helps
     )

@@ -6,10 +6,12 @@ import os
 import shutil
 from pathlib import Path
 
+import docx
 import pytest
 
 from mmserve.documents.batch import run
 from mmserve.documents.batch.manifest import MANIFEST
+from tests.documents.pdfs import CASES
 from tests.documents.test_migrations import restore  # noqa: F401
 from tests.documents.test_outputs import contents, with_figure
 from tests.support.scripted import name_the_shade, save_pages
@@ -219,3 +221,31 @@ def test_a_name_that_is_not_utf_8(parse, tmp_path, out):
     Path(os.fsdecode(b"in/\xff.py")).touch()
     assert [parse("in", "--json"), parse("in")] == [0, 0]
     assert states() == {"?.py": (None, "skipped"), "caf?/men?.png": ("unchanged", "unverified")}
+
+
+def test_inputs_of_one_stem_lie_among_their_outputs(parse, model, tmp_path):
+    folder = tmp_path / "in"
+    folder.mkdir()
+    word = docx.Document()
+    word.add_paragraph("From Word.")
+    word.save(folder / "report.docx")
+    shutil.copy(CASES / "link.pdf", folder / "report.pdf")
+    (folder / "report.md").write_text("From *Markdown*.")
+    (folder / "notes.html").write_text("<p>From HTML.</p>")
+    inputs = contents(folder)
+    flags = ["--read", "auto", "--html", "--raw", "--pdf"]
+    assert parse("in", "-o", "in", *flags) == 0
+    written = contents(folder)
+    shutil.copytree("in", "copy")
+    assert parse(*Path("copy").glob("[!.]*"), "-o", "copy", *flags) == 0
+    assert contents(tmp_path / "copy") == written and written.items() > inputs.items() and not changes("copy")
+    names = {source: min(entry["outputs"], key=len) for source, entry in manifest("copy").items()}
+    assert names == {
+        "notes.html": "notes.html.md",
+        "report.docx": "report.docx.md",
+        "report.md": "report.md.md",
+        "report.pdf": "report-2.md",
+    }
+    assert written["report.docx.md"] == b"From Word.\n" and "report-2.ocr.pdf" in written
+    assert parse("copy", "--read", "auto") == 0
+    assert sorted(contents(tmp_path / "out")) == ["notes.md", "report.docx.md", "report.md", "report.md.md"]

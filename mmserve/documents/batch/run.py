@@ -3,6 +3,7 @@
 import asyncio
 import sqlite3
 from contextlib import aclosing, suppress
+from dataclasses import replace
 from pathlib import Path
 
 from mmserve.config import EngineConfig
@@ -17,10 +18,11 @@ from mmserve.documents.batch.progress import PagesInFlight, ProgressReporter
 from mmserve.documents.batch.prune import prune
 from mmserve.documents.batch.records import Input
 from mmserve.documents.batch.settings import RunConfig
-from mmserve.documents.batch.sources import Notice, find_documents
+from mmserve.documents.batch.sources import Notice, find_documents, is_drawn
 from mmserve.documents.batch.staging import StagedFiles
 from mmserve.documents.batch.store import open_store
 from mmserve.documents.failures import describe_bug
+from mmserve.documents.formats.endings import is_document
 from mmserve.documents.options import SUFFIXES, OutputOptions, ParseOptions
 from mmserve.documents.parsed import ParsedPage
 from mmserve.documents.pipeline import Activities, PageJob, parse_pages
@@ -60,6 +62,7 @@ class ParseRun:
         self._folder = folder
         self._options = options
         self._output_options = outputs
+        self._flow_options = replace(outputs, pdf=False)  # a Word file can be searched as it is
         self._config = config
         self._engine_config = engine
         self._progress = ProgressReporter()
@@ -160,6 +163,7 @@ class ParseRun:
             settings.append(self._engine_config.layout_model)
         if not options.checks:
             settings.append("unchecked")
+        has_own_text = is_document(path.name) and not is_drawn(path.name)
         numbers = []
         with suppress(DocumentError):
             numbers = select_pages(self._store.written(known.name).num_pages, self._ranges)
@@ -167,7 +171,7 @@ class ParseRun:
             path=path,
             input=known,
             numbers=numbers,
-            outputs=self._output_options,
+            outputs=self._flow_options if has_own_text else self._output_options,
             store=self._store,
             identify=self._model.identify,
             settings=settings,

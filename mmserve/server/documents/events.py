@@ -21,7 +21,7 @@ from mmserve.documents.render.writers import DocumentWriter
 from mmserve.documents.searchable.writer import SearchablePdf
 from mmserve.errors import DocumentError, InvalidRequest
 from mmserve.server.documents.form import ParseForm
-from mmserve.server.documents.uploads import ReplyBudget, Upload
+from mmserve.server.documents.uploads import ReplyBudget, Upload, explained
 from mmserve.server.replies import Json
 
 PROGRESS_SECONDS = 1.0
@@ -79,7 +79,10 @@ def page_event(page: ParsedPage, form: ParseForm, stem: str) -> Json:
 
 async def upload_events(upload: Upload, form: ParseForm, writers: Writers) -> AsyncGenerator[Json, None]:
     stem = PurePosixPath(form.name).stem
-    pdf = await SearchablePdf.start(upload.document) if form.outputs.pdf else None
+    try:
+        pdf = await SearchablePdf.start(upload.document) if form.outputs.pdf else None
+    except DocumentError as error:
+        raise explained(error, "no_pdf") from None
     yield {
         "event": "start",
         "source": form.name,

@@ -8,6 +8,7 @@ import re
 import shutil
 import zipfile
 
+import docx
 import pypdf
 import pytest
 from PIL import Image
@@ -89,6 +90,20 @@ def test_copies_and_downloads_are_the_routes_output(page, site, report):
     assert page.copy("markdown") == expected["markdown"]
     page.run("Object.defineProperty(navigator, 'clipboard', { value: undefined })")  # as over plain HTTP
     assert json.loads(page.copy("json")) == expected["json"]
+
+
+def test_a_searchable_pdf_is_offered_where_one_can_be_made(page, shades, tmp_path):
+    page.find("[name=pdf]").click()
+    page.parse(save_pages(tmp_path / "scan.png", 7))
+    [made] = pypdf.PdfReader(page.download("pdf", "scan.ocr.pdf")).pages
+    assert made.extract_text().split() == ["shade", "7"]
+    (note := tmp_path / "note.txt").write_text("Paid in full.")
+    page.choose(note)
+    page.wait_for("#explanation", "note.txt: No searchable PDF")
+    page.find("[name=pdf]").click()
+    page.find("#again").click()
+    page.wait("shownText('#pages').includes('Paid in full.') && shownText('#remove')")
+    assert not page.find("#download-pdf").is_displayed()
 
 
 def test_a_file_can_be_dropped_or_pasted(page, shades, tmp_path):
@@ -184,6 +199,20 @@ def test_words_that_the_model_was_unsure_of_are_marked(page, tmp_path, monkeypat
     assert page.texts(".block mark") == ["4817", "4817"]
     assert "unsure of this word: 30%" in page.find("td mark").get_attribute("title")
     assert page.texts(".tally > *") == ["2 blocks read by the model", "2 unsure words"]
+
+
+def test_a_word_file_has_its_text_and_pictures_and_no_image_of_the_page(page, shades, tmp_path):
+    document = docx.Document()
+    document.add_heading("Harbour accounts")
+    document.add_picture(io.BytesIO(image_bytes(Image.new("RGB", (120, 80), "navy"))))
+    document.save(path := tmp_path / "a.docx")
+    page.parse(path)
+    assert page.texts(".block small") == ["heading · from the file", "figure · from the file"]
+    assert not page.find_all(".frame, .box, .badge") and len(page.find_all(".block img")) == 1
+    page.wait("document.querySelector('.block img').naturalWidth === 120")
+    page.find(".block").click()
+    page.press(DOWN)
+    assert page.find(".is-lit").get_attribute("data-type") == "figure"
 
 
 def test_a_documents_text_stays_text(page, tmp_path):

@@ -54,8 +54,19 @@ async function request(path, options, awaited) {
   throw new Failure(body?.error?.message ? body.error : { code, message: `HTTP ${code}` });
 }
 
+/** A long body that is still arriving is not silence. */
+export async function readJson(response) {
+  const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
+  let text = "";
+  while (true) {
+    const { value, done } = await hear(reader.read());
+    if (done) return JSON.parse(text);
+    text += value;
+  }
+}
+
 export async function call(path, options) {
-  return hear((await request(path, options, hear)).json());
+  return readJson(await request(path, options, hear));
 }
 
 export function describeServer(signal) {

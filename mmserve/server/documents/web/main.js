@@ -153,7 +153,9 @@ function choose(chosen) {
 
 async function removeShown() {
   if (!confirm(words.confirmRemoval)) return;
-  if (shown.isKeeping) await shown.run.remove().catch((failure) => failure.reason === "not_found" || Promise.reject(failure));
+  await shown.run.remove().catch((failure) => {
+    if (failure.reason !== "not_found") throw failure;
+  });
   shown = null;
   location.replace(location.pathname);
 }
@@ -176,8 +178,9 @@ instead(byId("cancel"), "click", () => shown.run.cancel().catch(showFailure));
 instead(byId("remove"), "click", () => removeShown().catch(showFailure));
 instead(byId("exports"), "click", ({ target }) => shown.view.export(target.dataset).catch(showFailure));
 addEventListener("beforeunload", (event) => {
-  // The browser asks first where this tab holds the only copy.
-  if (shown && (!shown.isKeeping || shown.view.setback) && shown.view.result.pages.size) event.preventDefault();
+  // The browser asks first where leaving would lose work.
+  const mayBeLost = shown && (!shown.isKeeping || shown.view.setback);
+  if (sending || (mayBeLost && (shown.view.isRunning || shown.view.result.pages.size))) event.preventDefault();
 });
 setInterval(() => showSilence(!server || sending || shown?.view.isRunning, shown?.view.setback), 500);
 connect();

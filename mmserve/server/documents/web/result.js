@@ -5,7 +5,8 @@ import { zip } from "./zip.js";
 const MISSING = "is missing, since it has not been read";
 
 export function blobOf(base64, type) {
-  return new Blob([Uint8Array.from(atob(base64), (character) => character.charCodeAt(0))], { type });
+  const text = atob(base64);
+  return new Blob([new Uint8Array(text.length).map((_, position) => text.charCodeAt(position))], { type });
 }
 
 /** As the server writes it in a partial result. */
@@ -19,7 +20,7 @@ export class Result {
   isWhole = false;
   pages = new Map(); // by number
   figures = new Map(); // blobs, by file name
-  #outputs = { markdown: "", json: "" };
+  #outputs = { markdown: "", json: "", pdf: "" };
 
   constructor({ source, stem, num_pages, pages }) {
     this.source = source;
@@ -30,6 +31,10 @@ export class Result {
 
   get missing() {
     return this.wanted.filter((number) => !this.pages.has(number));
+  }
+
+  get hasPdf() {
+    return this.isWhole && Boolean(this.#outputs.pdf);
   }
 
   addPage({ event, preview, figures, drawn, ...page }) {
@@ -50,6 +55,7 @@ export class Result {
   }
 
   async file(kind) {
+    if (kind === "pdf") return new File([blobOf(this.#outputs.pdf)], `${this.stem}.ocr.pdf`, { type: "application/pdf" });
     if (kind !== "zip") return new File([this.text(kind)], `${this.stem}.${kind === "json" ? "json" : "md"}`);
     const texts = await Promise.all([this.file("markdown"), this.file("json")]);
     const files = new Map([...texts.map((file) => [file.name, file]), ...this.figures]);

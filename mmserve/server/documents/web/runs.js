@@ -1,10 +1,10 @@
 // A document that the server has accepted: a job or, where the server keeps none, a stream. Both give a stream's events.
 
-import { call, Failure, hear, sleep, unreachable, upload } from "./api.js";
+import { call, Failure, hear, readJson, sleep, unreachable, upload } from "./api.js";
 
 const POLL_MILLISECONDS = 500;
 const PAGES_PER_POLL = 20;
-// A request on a connection that has died would never end.
+// A request on a connection that has died would never end. Only the result may rightly take longer than this.
 const GIVE_UP_MILLISECONDS = 60_000;
 const OUTPUTS = { preview: true, json: true };
 
@@ -64,10 +64,11 @@ export class Job {
     this.#hasFailed = state === "failed";
     if (this.#hasFailed) throw new Failure(error);
     if (state === "done") {
-      const { markdown, json, pages } = await this.#get("/result?figures=false");
+      const { markdown, json, pdf, pdf_error, pages } = await call(`jobs/${this.id}/result?figures=false`);
       yield { event: "output", kind: "markdown", text: markdown };
       yield { event: "output", kind: "json", text: JSON.stringify(json) };
-      yield { event: "done", failed: pages.filter((page) => page.status === "failed") };
+      if (pdf) yield { event: "output", kind: "pdf", text: pdf };
+      yield { event: "done", pdf_error, failed: pages.filter((page) => page.status === "failed") };
     }
     return true;
   }
@@ -126,7 +127,7 @@ class Stream {
 export async function submit(fields, signal) {
   try {
     const response = await upload("jobs", { ...OUTPUTS, ...fields }, signal);
-    return new Job(await hear(response.json()));
+    return new Job(await readJson(response));
   } catch (failure) {
     if (failure.reason !== "keeps_nothing") throw failure;
     return Stream.open(await upload("parse", { ...OUTPUTS, ...fields, stream: true }, signal));

@@ -1,7 +1,7 @@
 // One run as the user sees it: its progress, its pages, and what can be copied or downloaded.
 
 import { byId, dotted, element, setText } from "./dom.js";
-import { toast } from "./notices.js";
+import { showFailure, toast } from "./notices.js";
 import { PageList } from "./pages.js";
 import { Result } from "./result.js";
 import { duration, words } from "./words.js";
@@ -74,6 +74,7 @@ export class RunView {
         break;
       case "done":
         for (const late of event.failed ?? []) pageList.judge(Object.assign(result.pages.get(late.page), late));
+        if (event.pdf_error) showFailure({ reason: "pdf_failed", message: event.pdf_error }, result.source);
         result.isWhole = true;
         this.#seconds = this.#sentAt && Math.ceil((performance.now() - this.#sentAt) / 1000);
     }
@@ -115,6 +116,7 @@ export class RunView {
     byId("cancel").hidden = !this.isRunning;
     byId("remove").hidden = this.isRunning;
     byId("exports").hidden = !pages.size;
+    byId("download-pdf").hidden = !this.result.hasPdf;
     const items = this.#inFlight
       .filter(({ page }) => !pages.has(page))
       .map(({ page, stage, tokens }) => {

@@ -91,6 +91,12 @@ def test_a_receipt_needs_no_labels_and_other_pages_give_nothing(lines, expected)
         ("cashier", "string", "Cashier: Ann Lee Order No: 7", "Ann Lee"),
         ("cashier", "string", "Cashier:|Table:\n|4", None),
         ("due_date", DATE, "Date: 1 May 2024", None),
+        ("due_date", DATE, "Due date: on receipt", None),
+        ("due_date", "string", "Due date: on receipt", "on receipt"),
+        ("date", DATE, ("5 May 2024", "Date|Fee\n1 May 2024|4\n2 May 2024|5"), "2024-05-05"),
+        ("amount", "number", "Tax amount 2.00\nTotal 12.00", 12),
+        ("sales", "number", "Sales tax 2.00\nSales 12.00", 12),
+        ("seller", "string", "To: Ann Lee\nFrom: Bo Berg", "Bo Berg"),
         (
             "effective_date",
             DATE,

@@ -25,6 +25,7 @@ FIGURES = frozenset({"quantity", "price", "amount", "total", "discount"})
 # A row whose words are all among these sums others up.
 SUMMARY = FIGURES | QUALIFIERS | {"subtotal", "tax", "rounding", "due", "paid", "cash", "change", "final"}
 MAX_HEADER_WORDS = 6
+MAX_LINE_CHARACTERS = 200  # a longer one is a paragraph
 MAX_ROW_GAP = 4  # in heights of a line; more ends a table
 
 Row = dict[int, list[Span]]  # by column
@@ -54,7 +55,7 @@ def header_score(wanted: frozenset[str], header: str) -> float:
 
 
 def words_in(spans: Iterable[Span]) -> set[str]:
-    terms = terms_of(re.sub(r"\S*[\d%]\S*", " ", " ".join(span.text[:200] for span in spans)))
+    terms = terms_of(re.sub(r"\S*[\d%]\S*", " ", " ".join(span.text[:MAX_LINE_CHARACTERS] for span in spans)))
     return {term for term in terms if len(term) > 1 or not term.isascii()}
 
 
@@ -141,6 +142,8 @@ def split_figures(line: list[Phrase]) -> tuple[list[Span], list[Span]]:
     figures: list[Span] = []
     while words:
         last = words.pop()
+        if len(last.text) > MAX_LINE_CHARACTERS:
+            return [*words, last], figures
         for figure in reversed(list(find_figures(last.text))):
             if not re.fullmatch(r"\W*" if figures else r"\W*(?: ?[A-Z]{1,2})?", last.text[figure.end :]):
                 break

@@ -20,6 +20,8 @@ MIN_SCORE = 0.5
 INLINE, BESIDE, BELOW = 1.0, 0.98, 0.85
 SECTION_BONUS = 0.3
 MAX_VALUE_LINES = 4
+# After a label. Without these, a long paragraph would be read again for each label in it.
+MAX_VALUES, MAX_TYPED_CHARACTERS = 8, 300
 MIN_WRAPPED_CHARACTERS = 30  # a shorter line was ended, not wrapped
 
 
@@ -84,8 +86,8 @@ class LabelSearch:
         return None
 
     def _heads_column(self, label: Label, first: Phrase) -> bool:
-        """Under a table's header is the first of many amounts."""
-        if self._reader.kind != "amount":
+        """Under a table's header is the first of many amounts or dates."""
+        if self._reader.kind not in ("amount", "date"):
             return False
         second = first.neighbour(1)
         row = label.phrase.sheet.rows[label.phrase.row]
@@ -97,10 +99,11 @@ class LabelSearch:
     def _following(self, spans: list[Span]) -> list[Found]:
         """The values up to the first other words."""
         values: list[Found] = []
-        for span in spans:
+        for whole in spans[:MAX_VALUES]:
+            span = whole._replace(end=min(whole.end, whole.start + MAX_TYPED_CHARACTERS))
             at = span.start
             for found in self._reader.typed(span):
-                if self._has_words(span.phrase.text[at : found.spans[0].start]):
+                if len(values) == MAX_VALUES or self._has_words(span.phrase.text[at : found.spans[0].start]):
                     return values
                 values.append(found)
                 at = found.spans[0].end

@@ -43,6 +43,8 @@ class Label:
 
 def find_labels(phrase: Phrase) -> list[Label]:
     labels: list[Label] = []
+    if not re.search(r"[^\W\d]", phrase.text):
+        return labels
     for run, colon, follows_colon in runs_of_words(phrase):
         if follows_colon and not colon:
             continue  # it is the value

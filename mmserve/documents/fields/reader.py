@@ -98,11 +98,12 @@ class ValueReader:
     def option_in(self, spans: list[Span]) -> Found | None:
         """The one option that is ticked there, or the only one that is named."""
         named = []
+        folded = text_of(spans).casefold()
         for option in self._keywords.enum:
             words = re.findall(r"[^\W_]+\+*", str(option)) if option is not None else []
             spelled = r"[\W_]{0,3}".join(map(re.escape, words))
             pattern = rf"({TICKED}|{UNTICKED})? ?(?<![^\W{HAN}])({spelled})(?![^\W{HAN}])"
-            for span in spans if words else []:
+            for span in spans if words and words[0].casefold() in folded else []:
                 if match := re.search(pattern, span.text, re.IGNORECASE):
                     named.append(
                         (match[1] or "", Found(spans=[span.part(*match.span(2))], readings=[option]))

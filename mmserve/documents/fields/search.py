@@ -7,6 +7,7 @@ from mmserve.documents.fields.index import Index
 from mmserve.documents.fields.labelled import LabelSearch
 from mmserve.documents.fields.reader import Found, ValueReader
 from mmserve.documents.fields.schema import ANY_TEXT, Field
+from mmserve.documents.fields.terms import terms_of
 from mmserve.documents.fields.totals import choose_total
 from mmserve.documents.fields.unlabelled import FormSearch
 from mmserve.documents.fields.wording import ADDRESS_PARTS, Wording, wordings
@@ -24,7 +25,18 @@ class Search:
         # An order's own date is its `order_date`.
         is_own = (each for each in asked if each.kind == "date" and each.needed <= self._by_form.title_terms)
         asked += [Wording(frozenset({"date"}), "date") for each in is_own if each.needed]
-        return self._find(field, asked)
+        return self._find(field, asked) or self._as_text(field, asked[:1])
+
+    def _as_text(self, field: Field, asked: list[Wording]) -> Found | None:
+        """A string's name may promise a form that its value lacks, as in "Due date: on receipt"."""
+        for wording in asked if field.type == "string" and not field.keywords.format else []:
+            reader = ValueReader(field, "text", self._index.conventions)
+            for found in LabelSearch(self._index, wording, reader).candidates():
+                label = found.label
+                is_named = label and wording.terms == set(terms_of(label.text)) and found.spans[0].phrase is label.phrase
+                if is_named and not wording.is_total:
+                    return found
+        return None
 
     def _find(self, field: Field, asked: list[Wording]) -> Found | None:
         ways = [self._labelled, self._part_of_address, self._by_form.find]
@@ -47,7 +59,7 @@ class Search:
         # Of equal labels the first wins, but the subtotal of all is greater than those of sections.
         is_sum = wording.needed == {"subtotal"}
         best = max(found, key=lambda each: (round(each.score, 2), each.amount * is_sum), default=None)
-        if best and best.score < MIN_SURE_SCORE and wording.kind in ("address", "name"):
+        if best and best.score < MIN_SURE_SCORE and wording.kind in ("address", "name", "date"):
             return self._by_form.find(wording, reader) or best
         return best
 

@@ -36,6 +36,7 @@ DATES = [
         rf"(?<!\d)(?P<y>\d{{4}})[-/ ]{MONTH}[-/ ]{DAY}(?!\d)",
     )
 ]
+PLAIN_NUMBER = re.compile(r"\W?[\d,]+(?:\.\d+)?")  # most of a spreadsheet, and quickly told from a date
 TIME = re.compile(
     r"(?<![\d:])([01]?\d|2[0-3]):([0-5]\d)(?::([0-5]\d))?(?!\d)(?: ?([ap])\.?m\b)?", re.IGNORECASE
 )
@@ -67,7 +68,7 @@ PATTERNS = {
 
 def find_dates(text: str) -> list[re.Match[str]]:
     found: list[re.Match[str]] = []
-    if not re.search(r"\d\d", text):
+    if not re.search(r"\d\d", text) or PLAIN_NUMBER.fullmatch(text):
         return found
     for match in sorted(chain(*(each.finditer(text) for each in DATES)), key=re.Match.start):
         if not (found and match.start() < found[-1].end()) and date_readings(match):

@@ -7,12 +7,12 @@ An underscore joins a phrase, and accents are left off.
 SYNONYMS = {
     # The sort of value.
     "number": "no nr num id # nummer numero nº n° nro gstin tin ustid 号 号码 编号 番号",
-    "date": "dated dt dob birthday deadline zahlungsziel datum fecha tarikh 日期 日付",
+    "date": "dated timestamp dt dob birthday deadline zahlungsziel datum fecha tarikh 日期 日付",
     "time": "uhrzeit zeit heure hora tijd 时间",
     "name": "nom nombre nome naam 名称 姓名 氏名",
     "amount": "amt value betrag montant importe importo bedrag valor 金额 金額",
     "percent": "% percentage pct rate satz taux 率",
-    "address": "addr adresse anschrift adres direccion indirizzo 地址 住所 "
+    "address": "addr location adresse anschrift adres direccion indirizzo 地址 住所 "
     "invoice_address rechnungsadresse rechnungsanschrift factuuradres",
     "phone": "tel telephone ph mobile telefon telefono telefoon 电话 手机 電話",
     "email": "e_mail mail courriel 邮箱",
@@ -26,7 +26,7 @@ SYNONYMS = {
     "title": "subject titel betreff titre objet titulo 标题 主题",
     # Parties.
     "seller": "vendor co supplier merchant store shop company business issuer provider retailer restaurant "
-    "organization organisation sender sold_by issued_by bill_from billed_from verkaufer lieferant firma "
+    "payee organization organisation sender sold_by issued_by bill_from billed_from verkaufer lieferant firma "
     "vendeur fournisseur proveedor leverancier 销售方 销方 卖方 供应商 商户 公司",
     "customer": "cust client buyer purchaser recipient billing bill_to billed_to sold_to invoice_to "
     "invoiced_to issued_to kunde kunden kaufer empfanger acheteur cliente klant 购买方 购方 买方 客户 "
@@ -39,7 +39,7 @@ SYNONYMS = {
     "subtotal": "sub_total subtot zwischensumme sous_total subtotaal 小计 小計",
     "untaxed": "excl excluding exclusive exclusief before_tax pre_tax without_tax ohne ht hors 不含税",
     "gross": "incl inc including inclusive inclusief included includes inkl with_tax with_gst brutto ttc 含税",
-    "net": "nett netto",
+    "net": "after_discount nett netto",
     "tax": "vat gst hst sst sales_tax taxes gstin tin ustid mwst ust "
     "umsatzsteuer mehrwertsteuer steuer tva btw iva 税 税额 消費税",
     "discount": "disc saving saved rebate rabatt remise descuento korting 折扣 优惠",

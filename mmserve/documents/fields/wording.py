@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 from mmserve.documents.fields.labels import Label
 from mmserve.documents.fields.schema import Field
@@ -9,20 +10,8 @@ from mmserve.documents.fields.terms import Terms, is_known, is_same, terms_of, w
 from mmserve.documents.fields.vocabulary import WEAK_WORDS
 
 # These name a sort of value, which a label may leave unsaid. Of several, the first decides.
-KINDS = (
-    "email",
-    "url",
-    "phone",
-    "iban",
-    "currency",
-    "date",
-    "time",
-    "address",
-    "percent",
-    "number",
-    "amount",
-    "name",
-)
+FORMS = ("email", "url", "phone", "iban", "currency", "date", "time", "address")
+KINDS = (*FORMS, "percent", "number", "amount", "name")
 ADDRESS_PARTS = ("street", "postcode", "city", "state", "country")
 PARTIES = ("seller", "customer", "shipping")
 DIRECTIONS = {"from": "seller", "to": "customer"}  # as labels by themselves
@@ -54,11 +43,9 @@ class Wording:
     words: frozenset[str] = frozenset()  # as the schema spells them
     party: str = ""  # whose value it is
     owner: frozenset[str] = frozenset()  # the terms of the objects that it is in, if they are no party
-    needs_section: bool = (
-        False  # its label would fit anyone's value, so it counts only under its owner's name
-    )
+    needs_section: bool = False  # its label fits anyone's value, so it counts only under its owner's
 
-    @property
+    @cached_property
     def needed(self) -> frozenset[str]:
         """What tells it from other values of its kind."""
         needed = self.terms - OPTIONAL - {self.party}
@@ -67,6 +54,16 @@ class Wording:
     @property
     def is_total(self) -> bool:
         return self.kind == "amount" and self.needed == {"total"}
+
+    @cached_property
+    def _allowed(self) -> frozenset[str]:
+        """The terms that its label may have."""
+        allowed = self.terms | self.owner | HARMLESS | HARMLESS_FOR.get(self.kind, set())
+        if self.kind == "text" and not self.party:
+            allowed |= {"number"}  # as `order` is answered by "Order No"
+        if "due" in self.terms:
+            allowed |= {"payment"}
+        return allowed - {"quantity"} if self.is_total else allowed
 
     def score(self, label: Label) -> float:
         """From 0, for the label of something else, to a little over 1."""
@@ -79,16 +76,9 @@ class Wording:
             or not (self.needed or self._is_named(shared, label))
         ):
             return 0
-        allowed = self.terms | self.owner | HARMLESS | HARMLESS_FOR.get(self.kind, set()) | {self.party}
-        if self.kind == "text" and not self.party:
-            allowed |= {"number"}  # as `order` is answered by "Order No"
         if self.needed <= set(DIRECTIONS) and self.needed and not (label.has_colon or label.stands_alone):
             return 0  # "to" is a label only by itself
-        if "due" in self.terms:
-            allowed |= {"payment"}
-        if self.is_total:
-            allowed -= {"quantity"}
-        extra = [term for term in offered if term not in allowed]
+        extra = [term for term in offered if term not in self._allowed]
         if any(map(is_known, extra)) and not label.is_prose:
             return 0
         # The last word says what a label is of: "Room charges" are no rooms, but "Vehicle colour" is a colour.
@@ -165,10 +155,12 @@ def alternatives(wording: Wording) -> list[Wording]:
         return [replace(wording, terms=frozenset({way}), party="", needs_section=False) for way in others]
     if wording.kind == "date":
         others = ["from"] * (needed == {"start"}) + ["to"] * (needed == {"end"})
-    elif wording.kind != "amount" or not needed:
+    elif wording.kind != "amount":
         others = []
+    elif not needed:
+        others = ["total"] * ("amount" in wording.terms and not wording.needs_section)
     elif needed == {"total"}:
-        others = ["due", "amount", "net"]
+        others = ["due", "amount", "net", "paid"]
     elif needed in ({"subtotal"}, {"untaxed"}, {"net"}):
         others = ["subtotal", "untaxed", "net"]
     elif (needed <= {"due", "gross"} and "balance" not in wording.words) or (

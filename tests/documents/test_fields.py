@@ -3,12 +3,12 @@
 import json
 
 import pytest
-from PIL import Image
 
 from mmserve import ParsedDocument, ParsedPage
 from mmserve.documents.boxes import Box
 from mmserve.documents.model import Block, Reading
-from tests.documents.pdfs import SIDE, Text, write_pdf, write_scan
+from mmserve.documents.source.document import read_pages
+from tests.documents.pdfs import SIDE, Text, write_pdf
 
 SCHEMA = {"invoice_number": "string", "total": "number", "tip": "number"}
 INVOICE = [
@@ -36,7 +36,9 @@ def extract(parse, out, tmp_path):
     return run
 
 
-def test_the_file_has_each_value_with_its_place_and_follows_the_schema_and_the_input(extract, model, tmp_path):
+def test_the_file_has_each_value_with_its_place_and_follows_the_schema_and_the_input(
+    extract, model, tmp_path
+):
     path = write_pdf(tmp_path / "a.pdf", INVOICE)
     written = extract(path, SCHEMA)
     assert written["values"] == {"invoice_number": "H-2291", "total": 1204.5, "tip": None}
@@ -67,10 +69,11 @@ def test_a_bad_schema_is_refused_before_anything_is_read(parse, model, out, tmp_
 
 
 def test_a_value_of_a_turned_scan_has_the_box_of_its_own_ink(tmp_path):
-    line = Text("Mooring fee for the season: 120.50", 50, 100)
-    image = Image.open(write_scan(tmp_path / "a.png", [line])).rotate(90, expand=True)
+    line = Text("Mooring fee for the season: 420.50", 50, 100)
+    [drawn] = read_pages(write_pdf(tmp_path / "a.pdf", [line]))
+    image = drawn.image.rotate(90, expand=True)
     block = Block("text", Box(*(edge / SIDE for edge in line.box)).turned(-90), line.text)
     page = ParsedPage(1, image, Reading(blocks=[block], rotation=90))
     found = ParsedDocument([page]).fields({"season_mooring_fee": "number"})["fields"]["season_mooring_fee"]
-    assert found["value"] == 120.5
-    assert lies_at(Box(*found["box"]).turned(90), (175, 101, 206, 110))
+    assert found["value"] == 420.5
+    assert lies_at(Box(*found["box"]).turned(90), [SIDE * edge for edge in drawn.words[-1].box])

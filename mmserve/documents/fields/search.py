@@ -33,7 +33,11 @@ class Search:
             reader = ValueReader(field, "text", self._index.conventions)
             for found in LabelSearch(self._index, wording, reader).candidates():
                 label = found.label
-                is_named = label and wording.terms == set(terms_of(label.text)) and found.spans[0].phrase is label.phrase
+                is_named = (
+                    label
+                    and wording.terms == set(terms_of(label.text))
+                    and found.spans[0].phrase is label.phrase
+                )
                 if is_named and not wording.is_total:
                     return found
         return None

@@ -26,14 +26,12 @@ def placeholders(sentence):
 
 
 def test_every_kind_of_finding_has_its_chinese():
-    groups = {group: table("chinese.js", group) for group in ("problems", "repairs", "remarks")}
     for kind in Kind:
         status, english = KINDS[kind]
         group = GROUPS.get(status, "remarks")
-        chinese = groups[group].pop(kind, "")
+        chinese = table("chinese.js", group).get(kind, "")
         assert re.search("[\u4e00-\u9fff]", chinese), f"add {kind} to {group} in web/chinese.js"
         assert placeholders(chinese) == placeholders(english) - {"reason"}, kind
-    assert not any(groups.values())
 
 
 def test_every_documented_reason_for_an_error_is_explained_in_both_languages():

@@ -111,6 +111,11 @@ export const CHINESE_FINDINGS = {
     numbers_differ: "本页有数字与文本层不一致：{number}",
     words_differ: "本页有 {count} 处与文本层不一致。",
     wrong_cell: "本页的表格中有文字错位到其他单元格：{text}",
+    handwriting: "本页像是手写的，很可能有误识。请人工核对，或改用能识别手写的模型。",
+    small_print: "本页文字只有 {pixels} 像素高，很可能有误识。请用更高的分辨率扫描。",
+    faint_print: "本页字迹过淡，很可能有误识。请加深后重新扫描。",
+    unknown_script: "本页很可能有误识：字迹有损，或模型不认识这种文字。请换用更清晰的扫描件，或支持该语言的模型。",
+    saved_problem: "早先保存的结果中记有本页的问题。",
     attachment_not_read: "有 {count} 个附件未能读取：{attachment}",
   },
   repairs: {
@@ -124,6 +129,7 @@ export const CHINESE_FINDINGS = {
     table_rebuilt: "已按文本层重建 {count} 个表格。",
     reordered: "已按编号重排本页内容。",
     missing_font: "本页所用字体 {font} 既未嵌入也未安装。如需显示，请在服务器上安装 fonts-wqy-microhei 或 fonts-noto-cjk 等中日韩字体。",
+    saved_repair: "早先保存的结果中记有本页的修复。",
     encoding_assumed: "文件不是 UTF-8 编码，已按 {encoding} 读取。如有乱码，请另存为 UTF-8。",
   },
   remarks: {

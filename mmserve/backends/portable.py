@@ -36,7 +36,6 @@ class FinishedEvent:
 class PortableBackend(TorchLayers):
     name = "portable"
     collectives = "gloo"
-    cache_type = KVCache
     tuning = Tuning(
         block_size=64,
         max_num_seqs=16,
@@ -59,7 +58,7 @@ class PortableBackend(TorchLayers):
         return torch.from_numpy(np.zeros(math.prod(shape) * dtype.itemsize, np.uint8)).view(dtype).view(shape)
 
     def new_cache(self, shape: CacheShape, num_blocks: int) -> KVCache:
-        return self.cache_type(shape, num_blocks, self.tuning.block_size, self.device, self.dtype)
+        return KVCache(shape, num_blocks, self.tuning.block_size, self.device, self.dtype)
 
     def total_bytes(self) -> float:
         # A core has no memory of its own, so more of them never make more room.

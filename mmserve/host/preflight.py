@@ -6,6 +6,12 @@ import os
 
 from mmserve.errors import LoadError
 
+# After each of its operators, torch's idle threads would spin for 5 to 200 ms, on the cores that the CPU kernels'
+# threads and other processes need. Its OpenMP runtime reads these as it loads.
+if "OMP_WAIT_POLICY" not in os.environ:
+    os.environ.setdefault("GOMP_SPINCOUNT", "10000")
+    os.environ.setdefault("KMP_BLOCKTIME", "1")
+
 ASCEND_DEFAULTS = {
     "TASK_QUEUE_ENABLE": "1",
     "PYTORCH_NPU_ALLOC_CONF": "expandable_segments:True",

@@ -8,7 +8,7 @@ from transformers import AutoConfig
 from transformers.models.qwen3_5.modeling_qwen3_5 import Qwen3_5GatedDeltaNet
 
 from mmserve.backends.cache import AttentionBatch
-from mmserve.backends.cpu.compiled import CompiledBackend
+from mmserve.backends.cpu.backend import CpuBackend
 from mmserve.backends.cpu.library import usable_libraries
 from mmserve.backends.portable import PortableBackend
 from mmserve.backends.recurrent import DeltaNetWeights
@@ -21,7 +21,7 @@ WIDTH = 12
 NUM_ROWS = 3
 MAX_WIDTH = 8
 BACKENDS = {"portable": PortableBackend(torch.device("cpu"), torch.float32)} | {
-    library.instruction_set: CompiledBackend(library) for library in usable_libraries(FOLDER)
+    library.instruction_set: CpuBackend(library) for library in usable_libraries(FOLDER)
 }
 
 

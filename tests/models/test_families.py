@@ -14,7 +14,7 @@ from PIL import Image
 
 from mmserve import Engine, InvalidRequest
 from mmserve.backends import create_backend
-from mmserve.backends.cpu.compiled import CompiledBackend
+from mmserve.backends.cpu.backend import CpuBackend
 from mmserve.config import EngineConfig
 from mmserve.models.checkpoint import Checkpoint
 from mmserve.models.decoder import Decoder
@@ -166,7 +166,7 @@ async def test_drafts_after_images_in_the_compiled_step(benches, oracles, name, 
     async with Engine(benches[name].folder, device="cpu", max_num_seqs=2) as engine:
         usages = await asyncio.gather(*map(check, CONVERSATIONS[1:4]))
     ran_in_torch = any(call.args[3].is_decode for call in layer_by_layer.call_args_list)
-    assert ran_in_torch != isinstance(benches[name].backend, CompiledBackend)
+    assert ran_in_torch != isinstance(benches[name].backend, CpuBackend)
     assert any(usage.accepted_prediction_tokens and usage.rejected_prediction_tokens for usage in usages)
 
 

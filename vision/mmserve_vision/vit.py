@@ -226,7 +226,8 @@ class PatchEmbedding:
             for name in ("image_mean", "image_std")
         )
         self._dtype = kernels.dtype
-        self._linear = kernels.bulk_linear(weight.permute(0, 2, 3, 1).flatten(1), bias)
+        # Every layer magnifies the errors of this one, and it is a small part of the work.
+        self._linear = kernels.precise_linear(weight.permute(0, 2, 3, 1).flatten(1), bias)
 
     def __call__(self, patches: Tensor) -> Tensor:
         return self._linear(patches.float().sub_(self._mean).div_(self._std).to(self._dtype))

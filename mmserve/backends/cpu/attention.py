@@ -1,9 +1,9 @@
-"""The KV cache and the ViT's attention on the C kernels, which have one paged attention for both."""
+"""The KV cache and the ViT's attention on the C kernels."""
 
+from collections.abc import Sequence
 from itertools import accumulate
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -18,15 +18,8 @@ def heads_field(x: Tensor) -> dict[str, Any]:
     return {"data": ffi.cast("float *", x.data_ptr()), "stride": x.stride(0)}
 
 
-def run_attention(library: Library, attention: Any, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-    """Completes the struct `attention`, and returns [T, heads, D]."""
-    out = torch.empty(q.shape)
-    attention.q = heads_field(q)
-    attention.k = heads_field(k)
-    attention.v = heads_field(v)
-    attention.out = pointer(out)
-    library.c.mm_attend(attention)
-    return out
+def tensor_fields(qkv: Sequence[Tensor], out: Tensor) -> dict[str, Any]:
+    return dict(zip("qkv", map(heads_field, qkv), strict=True)) | {"out": pointer(out)}
 
 
 class CompiledCache(KVCache):
@@ -69,39 +62,28 @@ class CompiledCache(KVCache):
         def attend(layer: int, qkv: Tensor) -> Tensor:
             fields = self.attention_fields(starts, batch.slots, batch.indices, batch.block_table)
             fields |= {"turns": pointer(turns), "pages": pointer(self._pages[0, layer])}
-            q, k, v = qkv.split_with_sizes(sizes, 1)
-            return run_attention(self._library, ffi.new("Attention *", fields), q, k, v).flatten(1)
+            out = torch.empty(len(qkv), self.shape.num_heads * self.shape.head_dim)
+            fields |= tensor_fields(qkv.split_with_sizes(sizes, 1), out)
+            self._library.c.mm_attend(ffi.new("Attention *", fields))
+            return out
 
         return attend
 
 
 def segment_attention(
-    library: Library, memory: Memory, q: Tensor, k: Tensor, v: Tensor, lengths: list[int], scale: float
+    library: Library, memory: Memory, product: int, qkv: Sequence[Tensor], lengths: list[int], scale: float
 ) -> Tensor:
-    """Each segment is a sequence with blocks of its own in scratch space, whose tokens see all its keys."""
-    block_size = library.c.BLOCK_SIZE
-    num_tokens, heads, head_dim = q.shape
-    sizes = np.array(lengths)
-    num_blocks = -(-sizes // block_size)
-    first_blocks = num_blocks.cumsum() - num_blocks
-    starts = np.concatenate([[0], sizes.cumsum()])
-    arrays = {
-        "starts": starts,
-        "slots": np.arange(num_tokens) + np.repeat(first_blocks * block_size - starts[:-1], sizes),
-        "last_keys": np.repeat(sizes - 1, sizes),
-        "block_table": first_blocks[:, None] + np.arange(num_blocks.max()),
-    }
-    tensors = {name: torch.from_numpy(array.astype(np.int32)) for name, array in arrays.items()}
-    block_stride = heads * library.c.mm_page_floats(head_dim)
+    """q, k, v and the result: [T, heads, D]."""
+    out = torch.empty(qkv[0].shape)
     fields = {
-        "heads": heads,
-        "kv_heads": heads,
-        "head_dim": head_dim,
+        "product": product,
+        "heads": out.shape[1],
+        "head_dim": out.shape[2],
         "scale": scale,
-        "sequences": len(lengths),
-        "table_width": int(num_blocks.max()),
-        "pages": pointer(memory.scratch(int(num_blocks.sum()) * block_stride)),
-        "block_stride": block_stride,
-        **{name: pointer(tensor) for name, tensor in tensors.items()},
+        "count": len(lengths),
+        "starts": ffi.new("int32_t[]", [0, *accumulate(lengths)]),
     }
-    return run_attention(library, ffi.new("Attention *", fields), q, k, v)
+    segments = ffi.new("Segments *", fields | tensor_fields(qkv, out))
+    scratch = memory.scratch(library.c.mm_segments_scratch_floats(segments))
+    library.c.mm_attend_segments(segments, pointer(scratch))
+    return out

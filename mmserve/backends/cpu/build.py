@@ -10,13 +10,14 @@ import shlex
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 
 SOURCES = Path(__file__).parent / "csrc"
 LIBRARIES = Path(__file__).parent / "lib"
 # Not -ffast-math: the kernels rely on NaN and on the order of their sums.
 FLAGS = "-std=gnu11 -O3 -ffp-contract=fast -fno-math-errno -fno-trapping-math -fopenmp-simd"
-FLAGS += " -fvisibility=hidden -fPIC -shared"
+FLAGS += " -fvisibility=hidden -pthread -fPIC -shared"
 AVX2 = "-mavx2 -mfma -mf16c"
 AVX512 = f"{AVX2} -mavx512f -mavx512bw -mavx512dq -mavx512vl -mprefer-vector-width=512"
 X86_FLAGS = {
@@ -26,8 +27,17 @@ X86_FLAGS = {
     "avx2_vnni": f"{AVX2} -mavxvnni",
     "avx2": AVX2,
 }
-# The fastest comes first.
-INSTRUCTION_SETS = (X86_FLAGS if platform.machine() == "x86_64" else {}) | {"plain": ""}
+# GCC's first scheduling pass would hoist so many loads that sums no longer fit the registers.
+ARM_FLAGS = {"neon_dot": "-march=armv8.2-a+dotprod+fp16 -fno-schedule-insns"}
+MACHINE_FLAGS = {"x86_64": X86_FLAGS, "aarch64": ARM_FLAGS, "arm64": ARM_FLAGS}
+
+
+def instruction_sets(machine: str) -> dict[str, str]:
+    """Each one's flags. The fastest comes first."""
+    return MACHINE_FLAGS.get(machine, {}) | {"plain": ""}
+
+
+INSTRUCTION_SETS = instruction_sets(platform.machine())
 
 
 def library_path(folder: Path, instruction_set: str) -> Path:
@@ -36,13 +46,11 @@ def library_path(folder: Path, instruction_set: str) -> Path:
     return folder / f"{instruction_set}-{hashlib.sha256(sources).hexdigest()[:12]}.so"
 
 
-def compile_library(folder: Path, instruction_set: str) -> Path | None:
+def compile_library(folder: Path, instruction_set: str, flags: str) -> Path | None:
     """None if there is no compiler, or one that is too old for this instruction set."""
     target = library_path(folder, instruction_set)
     compiler = os.environ.get("CC", "cc")
-    options = shlex.split(
-        f"{compiler} {FLAGS} {INSTRUCTION_SETS[instruction_set]} {os.environ.get('CFLAGS', '')}"
-    )
+    options = shlex.split(f"{compiler} {FLAGS} {flags} {os.environ.get('CFLAGS', '')}")
     try:
         subprocess.run([*options, *sorted(SOURCES.glob("*.c")), "-lm", "-o", target], check=True)
     except (OSError, subprocess.CalledProcessError) as error:
@@ -51,15 +59,19 @@ def compile_library(folder: Path, instruction_set: str) -> Path | None:
     return target
 
 
-def build(folder: Path = LIBRARIES) -> list[Path]:
+def build(folder: Path = LIBRARIES, sets: dict[str, str] = INSTRUCTION_SETS) -> list[Path]:
     folder.mkdir(exist_ok=True)
     for old in folder.glob("*.so"):
         old.unlink()
     with ThreadPoolExecutor(os.cpu_count()) as pool:
-        return [
-            path for path in pool.map(lambda name: compile_library(folder, name), INSTRUCTION_SETS) if path
-        ]
+        return [path for path in pool.map(partial(compile_library, folder), sets, sets.values()) if path]
+
+
+def main(folder: str | Path = LIBRARIES, machine: str = platform.machine()) -> bool:
+    """True if any build fails. For another machine, `$CC` must be a cross compiler."""
+    sets = instruction_sets(machine)
+    return len(build(Path(folder), sets)) < len(sets)
 
 
 if __name__ == "__main__":
-    sys.exit(len(build(*map(Path, sys.argv[1:]))) < len(INSTRUCTION_SETS))
+    sys.exit(main(*sys.argv[1:]))

@@ -13,11 +13,19 @@ from mmserve_vision.kernels import Activation
 
 
 class Products(Enum):
-    """What a linear layer multiplies. Everything else is float32."""
+    """What linear layers and a ViT's attention multiply. Everything else is float32."""
 
     EXACT = "float32, on weights as they are stored"
     BFLOAT16 = "bfloat16"
+    FLOAT16 = "float16"
     INT8 = "int8"
+
+    def of_both_factors(self, c: Any) -> int:
+        name = "FLOAT32" if self is Products.EXACT else self.name
+        return int(getattr(c, f"{name}_BY_{name}"))
+
+    def are_in(self, library: Library) -> bool:
+        return self is Products.EXACT or bool(getattr(library.features, f"has_{self.value}"))
 
 
 def exact_product(c: Any, dtype: torch.dtype) -> int:
@@ -32,6 +40,15 @@ def exact_product(c: Any, dtype: torch.dtype) -> int:
 def pad_to_multiple(x: Tensor, dim: int, unit: int) -> Tensor:
     missing = -x.shape[dim] % unit
     return F.pad(x, (0, 0) * (x.ndim - 1 - dim) + (0, missing)) if missing else x
+
+
+def quantize(c: Any, x: Tensor) -> tuple[Tensor, Tensor]:
+    """Rotates and rounds x: [rows, width]. Returns int8 [rows, padded width], and each row's scale."""
+    floats = pad_to_multiple(x, 1, c.SPAN).float().contiguous()
+    rounded = torch.empty(floats.shape, dtype=torch.int8)
+    scales = torch.empty(len(x))
+    c.mm_quantize(*floats.shape, pointer(floats), pointer(rounded), pointer(scales))
+    return rounded, scales
 
 
 class PackedLinear:
@@ -53,7 +70,6 @@ class PackedLinear:
         weight = pad_to_multiple(weight, 0, panel)
         self.bias = torch.zeros(len(weight))
         self._scales: Tensor | None = None
-        self._weight_sums: Tensor | None = None
         if bias is not None:
             self.bias[: len(bias)] = bias
         if products is Products.EXACT:
@@ -62,12 +78,12 @@ class PackedLinear:
             per_word = 2 if weight.dtype == torch.bfloat16 else 1
             panels = weight.unflatten(0, (-1, per_word, panel // per_word)).permute(0, 3, 2, 1)
         else:
+            product = products.of_both_factors(c)
             if products is Products.INT8:
-                product = c.INT8_BY_INT8
-                weight = self._quantize(pad_to_multiple(weight, 1, c.ROTATION_UNIT))
+                weight, self._scales = quantize(c, weight)
+                weight = weight.view(torch.uint8).add_(library.features.weight_offset)
             else:
-                product = c.BFLOAT16_BY_BFLOAT16
-                weight = pad_to_multiple(weight.bfloat16(), 1, 2)
+                weight = pad_to_multiple(weight.to(getattr(torch, products.value)), 1, 2)
             # A word holds consecutive inputs of one output, whose products one instruction sums.
             panels = weight.contiguous().view(torch.int32).unflatten(0, (-1, panel)).transpose(1, 2)
         self._panels = memory.for_weights(panels.shape, panels.dtype).copy_(panels)
@@ -81,17 +97,8 @@ class PackedLinear:
             "panels": ffi.cast("char *", pointer(self._panels)),
             "bias": pointer(self.bias),
             "scales": pointer(self._scales),
-            "weight_sums": pointer(self._weight_sums),
         }
         self.struct = ffi.new("Linear *", fields)
-
-    def _quantize(self, weight: Tensor) -> Tensor:
-        floats = weight.to(torch.float32, copy=True, memory_format=torch.contiguous_format)
-        rounded = torch.empty(weight.shape, dtype=torch.int8)
-        self._scales = torch.empty(len(weight))
-        self._c.mm_quantize(*weight.shape, pointer(floats), pointer(rounded), pointer(self._scales))
-        self._weight_sums = rounded.sum(1, dtype=torch.int32)
-        return rounded
 
     def __call__(self, x: Tensor, is_decode: bool = False, /) -> Tensor:
         """x: [T, inputs]. With one rank there is nothing to sum, so it is a `SummingLayer` too."""

@@ -1,6 +1,5 @@
 """Loads the C kernels that suit this CPU. cffi releases the GIL for each call."""
 
-import ctypes
 from collections.abc import Iterator
 from functools import cache
 from pathlib import Path
@@ -34,25 +33,15 @@ class Library:
     def __init__(self, instruction_set: str, path: Path) -> None:
         read_header()
         self.instruction_set = instruction_set
-        self.c = ffi.dlopen(str(path))
+        # It is never unloaded, since its threads outlive this object.
+        self.c = ffi.dlopen(str(path), ffi.RTLD_NOW | ffi.RTLD_NODELETE)
         self.features = self.c.mm_features()
-
-
-def find_openmp() -> int | None:
-    """The address of `GOMP_parallel` in the OpenMP runtime that torch uses. GNU's, LLVM's and Intel's have it."""
-    for path in (Path(torch.__file__).parent / "lib").glob("libtorch_cpu.*"):
-        if function := getattr(ctypes.CDLL(str(path)), "GOMP_parallel", None):
-            return ctypes.cast(function, ctypes.c_void_p).value
-    return None
 
 
 def usable_libraries(folder: Path = LIBRARIES) -> Iterator[Library]:
     """Those that were built and that this CPU can run, the fastest first."""
-    if not (openmp := find_openmp()):
-        return
     for instruction_set in INSTRUCTION_SETS:
         if (path := library_path(folder, instruction_set)).exists():
             library = Library(instruction_set, path)
             if library.features.is_supported:
-                library.c.mm_use_threads(ffi.cast("void *", openmp))
                 yield library

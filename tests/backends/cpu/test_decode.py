@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from mmserve import Engine
+from mmserve.backends.cpu.layers import Products
 from mmserve.models.decoder import Decoder
 from mmserve.scheduling.widths import StepCost
 from tests.support.checkpoints import save_text_model
@@ -74,16 +75,16 @@ async def test_tokens_and_logprobs(library, model, monkeypatch):
 
 @pytest.mark.parametrize("model", ["biases"], indirect=True)
 @pytest.mark.parametrize(
-    "settings", [{"quantization": "int8"}, {"dtype": "bfloat16"}], ids=["int8", "bfloat16"]
+    ("setting", "value"), [("quantization", "int8"), ("dtype", "bfloat16"), ("dtype", "float16")]
 )
-async def test_rounded_products_stay_close(library, model, settings):
+async def test_rounded_products_stay_close(library, model, setting, value):
     async def scores(**settings):
         async with Engine(model[0], **settings) as engine:
             # The bias keeps both on one path; log-probabilities are taken before it.
             options = {"max_tokens": 30, "temperature": 0, "logit_bias": {7: 100}, "logprobs": True}
             return logprobs([await engine.chat([user(random_text(40))], **options)])
 
-    pairs = zip(await scores(device="cpu", **settings), await scores(device="portable"), strict=True)
+    pairs = zip(await scores(device="cpu", **{setting: value}), await scores(device="portable"), strict=True)
     error = max(abs(ours - exact) for ours, exact in pairs)
     assert error < 0.25
-    assert (error > 1e-3) == ("quantization" in settings or library.features.has_bfloat16)
+    assert (error > 1e-3) == Products(value).are_in(library)

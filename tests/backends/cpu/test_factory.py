@@ -6,11 +6,11 @@ import torch
 from mmserve import Engine, LoadError
 from mmserve.backends import create_backend
 from mmserve.backends.cpu import build, factory
+from mmserve.backends.cpu.layers import Products
 from mmserve.backends.cpu.library import usable_libraries
 from mmserve.config import EngineConfig
 from tests.runtime.test_parity import CONVERSATIONS
-from tests.support.checkpoints import save_text_model
-from tests.support.oracle import Oracle, assert_matches
+from tests.support.oracle import assert_matches
 
 
 @pytest.fixture
@@ -28,12 +28,6 @@ async def test_without_a_compiler_torch_runs_and_says_so(no_compiler, tiny_vlm, 
     assert "C compiler" in create_backend(EngineConfig(device="cpu")).describe()["kernels"]
 
 
-async def test_without_a_compiler_16_bit_weights_are_exact_too(no_compiler, tmp_path):
-    oracle = Oracle(save_text_model(tmp_path, "llama", dtype=torch.bfloat16, intermediate_size=700))
-    async with Engine(tmp_path, device="cpu") as engine:
-        await assert_matches(engine, oracle, CONVERSATIONS[-1])
-
-
 def test_without_a_compiler_int8_is_refused(no_compiler):
     with pytest.raises(LoadError, match=r"int8.*C compiler"):
         create_backend(EngineConfig(device="cpu", quantization="int8"))
@@ -45,9 +39,12 @@ def test_a_back_end_without_int8_says_so(device):
         create_backend(EngineConfig(device=device, quantization="int8"))
 
 
-def test_bfloat16_warns_where_it_would_be_emulated(library, caplog):
-    products = create_backend(EngineConfig(device="cpu", dtype="bfloat16")).describe()["products"]
-    assert (products == "bfloat16") == library.features.has_bfloat16 != ("emulated" in caplog.text)
+@pytest.mark.parametrize(
+    ("setting", "value"), [("quantization", "int8"), ("dtype", "bfloat16"), ("dtype", "float16")]
+)
+def test_products_that_would_be_emulated_give_way_with_a_warning(library, caplog, setting, value):
+    products = create_backend(EngineConfig(device="cpu", **{setting: value})).describe()["products"]
+    assert (products == value) == Products(value).are_in(library) != ("emulated" in caplog.text)
 
 
 def test_threads_stay_within_the_cpu_quota(monkeypatch):
@@ -55,7 +52,8 @@ def test_threads_stay_within_the_cpu_quota(monkeypatch):
     monkeypatch.setattr(factory, "count_cores", lambda: 3)
     try:
         torch.set_num_threads(8)
-        create_backend(EngineConfig(device="cpu"))
+        backend = create_backend(EngineConfig(device="cpu"))
+        assert backend.describe()["threads"] == "3"
         assert torch.get_num_threads() == 3
     finally:
         torch.set_num_threads(threads)

@@ -13,10 +13,6 @@ static float *find_page(const Attention *attention, int block, int kv_head) {
     return attention->pages + block * attention->block_stride + kv_head * mm_page_floats(attention->head_dim);
 }
 
-static float *find_head(Heads heads, int token, int head, int head_dim) {
-    return heads.data + token * heads.stride + head * head_dim;
-}
-
 // Channels come in rotary pairs: see `rotary_order`.
 static void rotate_pairs(int head_dim, const float *restrict turns, float *restrict x) {
     for (int i = 0; i < head_dim; i += 2) {
@@ -30,13 +26,11 @@ static void store_token(const Attention *attention, int token, int kv_head) {
     int head_dim = attention->head_dim;
     float *k = find_head(attention->k, token, kv_head, head_dim);
     float *v = find_head(attention->v, token, kv_head, head_dim);
-    if (attention->turns) {
-        const float *turns = attention->turns + (int64_t)token * head_dim;
-        int group = attention->heads / attention->kv_heads;
-        rotate_pairs(head_dim, turns, k);
-        for (int head = kv_head * group; head < (kv_head + 1) * group; head++)
-            rotate_pairs(head_dim, turns, find_head(attention->q, token, head, head_dim));
-    }
+    const float *turns = attention->turns + (int64_t)token * head_dim;
+    int group = attention->heads / attention->kv_heads;
+    rotate_pairs(head_dim, turns, k);
+    for (int head = kv_head * group; head < (kv_head + 1) * group; head++)
+        rotate_pairs(head_dim, turns, find_head(attention->q, token, head, head_dim));
     int offset = attention->slots[token] % BLOCK_SIZE;
     float *page = find_page(attention, attention->slots[token] / BLOCK_SIZE, kv_head);
     float *keys = page + offset / PANEL * head_dim * PANEL + offset % PANEL;
@@ -127,14 +121,15 @@ static void attend_queries(const Attention *attention, int sequence, int kv_head
         const float *values = keys + BLOCK_SIZE * head_dim;
         int count = min_int(BLOCK_SIZE, num_keys - start);
         int num_tiles = divide_up(count, PANEL);
-        for (int tile = 0; tile < num_tiles; tile++)
-            multiply_tile(FLOAT32_BY_FLOAT32, rows, head_dim, queries,
-                          one_panel(keys + tile * head_dim * PANEL), &scores[tile]);
+        for (int tile = 0; tile < num_tiles; tile++) {
+            Panels panel = one_panel(keys + tile * head_dim * PANEL);
+            multiply_tile(FLOAT32_BY_FLOAT32, rows, head_dim, queries, &panel, &scores[tile]);
+        }
         for (int row = 0; row < rows; row++)
             weigh_scores(&softmax[row], scores, num_tiles, row, softmax[row].num_keys - start);
         for (int tile = 0; tile < head_tiles; tile++) {
-            multiply_tile(FLOAT32_BY_FLOAT32, rows, count, scores,
-                          one_panel(values + tile * BLOCK_SIZE * PANEL), &sums);
+            Panels panel = one_panel(values + tile * BLOCK_SIZE * PANEL);
+            multiply_tile(FLOAT32_BY_FLOAT32, rows, count, scores, &panel, &sums);
             for (int row = 0; row < rows; row++)
                 for (int i = 0; i < PANEL; i++)
                     outputs[tile].at[row][i] =

@@ -1,23 +1,24 @@
 // The library's interface. Python reads this file through cffi, so it has no includes and no conditionals.
 // No kernel allocates: the caller owns every buffer. Activations are float32, in row-major order.
 
-#define BLOCK_SIZE 128    // tokens in a block of the KV cache
-#define ROTATION_UNIT 64  // an int8 layer's inputs are padded to a multiple of this
-#define NOT_A_NUMBER -1   // stands for the token where the logits are not finite
+#define BLOCK_SIZE 128   // tokens in a block of the KV cache
+#define SPAN 32          // an int8 layer's inputs are padded to a multiple of this
+#define NOT_A_NUMBER -1  // stands for the token where the logits are not finite
 
 // What this build was compiled for.
 
 typedef struct {
-    bool is_supported;  // by this CPU; if not, no other function may be called
-    bool has_bfloat16;
-    int panel;      // outputs that one tile computes
-    int tile_rows;  // rows that one tile computes
+    bool is_supported;                         // by this CPU; if not, no other function may be called
+    bool has_int8, has_bfloat16, has_float16;  // products
+    int weight_offset;                         // what is added to an int8 weight in a panel
+    int panel;                                 // outputs that one tile computes
 } Features;
 
 Features mm_features(void);
 
-// Hands over the `GOMP_parallel` of torch's OpenMP runtime, so that the kernels run on torch's own threads.
-void mm_use_threads(void (*parallel)(void (*)(void *), void *, unsigned, unsigned));
+// For all kernels from now on, the caller's among them. Returns how many there are, if the system allows
+// fewer.
+int mm_set_threads(int count);
 
 // Matrix products.
 
@@ -28,6 +29,7 @@ typedef enum {
     FLOAT16_BY_FLOAT32,
     INT8_BY_FLOAT32,
     BFLOAT16_BY_BFLOAT16,
+    FLOAT16_BY_FLOAT16,
     INT8_BY_INT8,
 } Product;
 
@@ -43,15 +45,14 @@ typedef struct {
     const char *panels;
     // Each is [outputs], padded to whole panels.
     const float *bias;
-    const float *scales;         // only for int8
-    const int32_t *weight_sums;  // only for int8
+    const float *scales;  // only for int8
 } Linear;
 
 int64_t mm_scratch_floats(const Linear *layer, int rows);
 // x: [rows, inputs]; out: [rows, outputs].
 void mm_linear(const Linear *layer, int rows, const float *x, float *out, float *scratch);
-// Rotates and rounds weights in the way that the product does its inputs. It overwrites x: [rows, width].
-void mm_quantize(int rows, int width, float *x, int8_t *out, float *scales);
+// Rotates rows as an int8 product does its inputs, and rounds them as weights. x, out: [rows, width].
+void mm_quantize(int rows, int width, const float *x, int8_t *out, float *scales);
 
 // Work on single rows.
 
@@ -67,7 +68,7 @@ void mm_norm(const Norm *norm, int rows, float *x, const float *residual, float 
 // gate_up: [rows, 2 * width]; out: [rows, width].
 void mm_swiglu(int rows, int width, const float *gate_up, float *out);
 
-// Attention, for a decoder and for a ViT alike. It stores k and v in pages, and then reads them from there.
+// A decoder's attention. It stores k and v in pages, and then reads them from there.
 
 typedef struct {
     float *data;     // [tokens, heads, head_dim]
@@ -82,9 +83,9 @@ typedef struct {
     int sequences;
     const int32_t *starts;  // [sequences + 1]: each sequence's first token, then the number of tokens
     Heads q, k, v;
-    const float *turns;        // [tokens, head_dim / 2, 2]: RoPE's cos and sin, or NULL. It rotates in place.
-    const int32_t *slots;      // [tokens]: block * BLOCK_SIZE + offset
-    const int32_t *last_keys;  // [tokens]: the index in its sequence of the last key that a token sees
+    const float *turns;          // [tokens, head_dim / 2, 2]: RoPE's cos and sin. It rotates in place.
+    const int32_t *slots;        // [tokens]: block * BLOCK_SIZE + offset
+    const int32_t *last_keys;    // [tokens]: the index in its sequence of the last key that a token sees
     const int32_t *block_table;  // [sequences, table_width]
     int table_width;
     float *pages;  // a block holds one page for each KV head
@@ -94,6 +95,22 @@ typedef struct {
 
 int64_t mm_page_floats(int head_dim);
 void mm_attend(const Attention *attention);
+
+// A ViT's attention, in which each token sees its whole segment.
+
+typedef struct {
+    Product product;  // one whose two factors are of the same type
+    int heads;
+    int head_dim;
+    float scale;
+    int count;
+    const int32_t *starts;  // [count + 1]: each segment's first token, then the number of tokens
+    Heads q, k, v;
+    float *out;  // [tokens, heads, head_dim]
+} Segments;
+
+int64_t mm_segments_scratch_floats(const Segments *segments);
+void mm_attend_segments(const Segments *segments, float *scratch);
 
 // Gated DeltaNet. The state is that of backends/recurrent.py, and the fields mean what they do there.
 

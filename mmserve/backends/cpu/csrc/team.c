@@ -1,84 +1,135 @@
-// Divides work between torch's OpenMP threads. A pool of our own would spin on the cores that those need.
+// Divides work between the calling thread and a pool of helpers.
 //
-// A call enters OpenMP once, however many loops it has. One thread runs the body, and all claim its tasks
-// one by one, so a thread that the system has paused holds up only the task that it has in hand.
+// The caller runs a kernel's body, and all threads claim the tasks of its loops one by one. So a thread that
+// the system has paused holds up only the task that it has in hand. OpenMP would not do: each of its regions
+// ends only once every thread has had a core.
+#include <pthread.h>
 #include <sched.h>
+#include <signal.h>
 #include <stdatomic.h>
+#include <time.h>
 
 #include "internal.h"
 
-// Below this many multiply-adds, waking the other threads costs more than they save.
+// Below this many multiply-adds, waking the helpers costs more than they save.
 #define MIN_PARALLEL_COST (1 << 22)
-#define SPINS_BEFORE_YIELD 2000
+// Beside a busy process, a thread that yields loses its turn. That suits a helper, which nobody then waits
+// for. The caller first waits for as long as a task takes.
+#define HELPER_SPIN_SECONDS 20e-6
+#define CALLER_SPIN_SECONDS 300e-6
+// Longer than Python takes between two kernels of a model.
+#define AWAKE_SECONDS 1e-3
 
 struct Team {
-    Body *body;
-    const void *body_context;
     atomic_int size;
-    atomic_bool is_finished;
     // The current loop. Tasks are numbered through all loops, so that a late thread cannot claim a stale one.
     Task *task;
-    const void *task_context;
+    const void *context;
     int64_t first;
     _Atomic int64_t end;
     _Atomic int64_t num_claimed;
-    _Atomic int64_t num_done;
+    _Alignas(64) _Atomic int64_t num_done;
 };
 
-static void (*enter_openmp)(void (*)(void *), void *, unsigned, unsigned);
+static Team pool = {.size = 1};
+static pthread_mutex_t in_use = PTHREAD_MUTEX_INITIALIZER;  // engines of one process take turns
+static atomic_bool has_caller;
+static int num_helpers;
+// For helpers that sleep.
+static pthread_mutex_t sleep_lock = PTHREAD_MUTEX_INITIALIZER;
+static pthread_cond_t called = PTHREAD_COND_INITIALIZER;
 
-void mm_use_threads(void (*parallel)(void (*)(void *), void *, unsigned, unsigned)) {
-    enter_openmp = parallel;
+static double now(void) {
+    struct timespec time;
+    clock_gettime(CLOCK_MONOTONIC, &time);
+    return time.tv_sec + 1e-9 * time.tv_nsec;
 }
 
-// Runs one task or, if there is none, waits a moment. `spins` counts the waits in a row.
-static void work_or_wait(Team *team, int *spins) {
+// False if every task has been claimed.
+static bool run_one_task(Team *team) {
     int64_t claimed = team->num_claimed;
-    if (claimed < team->end) {
+    while (claimed < team->end) {
         if (atomic_compare_exchange_weak(&team->num_claimed, &claimed, claimed + 1)) {
-            team->task(team->task_context, claimed - team->first);
+            team->task(team->context, claimed - team->first);
             team->num_done++;
+            return true;
         }
-        *spins = 0;
-    } else if (*spins < SPINS_BEFORE_YIELD) {
-        ++*spins;
-#if defined(__x86_64__)
-        __builtin_ia32_pause();
-#endif
-    } else {
-        sched_yield();  // the thread that we wait for may need this core
     }
+    return false;
+}
+
+static void wait_a_moment(bool yields) {
+    if (yields) sched_yield();
+#if defined(__x86_64__)
+    __builtin_ia32_pause();
+#endif
+}
+
+static void *help(void *argument) {
+    int number = (intptr_t)argument;
+    for (;;) {
+        pthread_mutex_lock(&sleep_lock);
+        while (!has_caller || number >= pool.size) pthread_cond_wait(&called, &sleep_lock);
+        pthread_mutex_unlock(&sleep_lock);
+        double idle_since = now();
+        while (number < pool.size) {
+            if (run_one_task(&pool)) {
+                while (run_one_task(&pool));
+                idle_since = now();
+            }
+            double idle = now() - idle_since;
+            if (idle > AWAKE_SECONDS && !has_caller) break;
+            wait_a_moment(idle > HELPER_SPIN_SECONDS);
+        }
+    }
+    return NULL;
+}
+
+int mm_set_threads(int count) {
+    pthread_mutex_lock(&in_use);
+    // Helpers inherit this mask, so that signals go to the program's own threads.
+    sigset_t all, usual;
+    sigfillset(&all);
+    pthread_sigmask(SIG_SETMASK, &all, &usual);
+    pthread_t thread;
+    while (num_helpers + 1 < count &&
+           !pthread_create(&thread, NULL, help, (void *)(intptr_t)(num_helpers + 1)))
+        num_helpers++;
+    pthread_sigmask(SIG_SETMASK, &usual, NULL);
+    count = pool.size = min_int(count, num_helpers + 1);
+    pthread_mutex_unlock(&in_use);
+    return count;
 }
 
 int team_size(const Team *team) { return team->size; }
 
 void parallel_for(Team *team, int count, Task *task, const void *context) {
-    if (count == 1) {
-        task(context, 0);
+    if (count == 1 || team != &pool) {
+        for (int index = 0; index < count; index++) task(context, index);
         return;
     }
     team->task = task;
-    team->task_context = context;
+    team->context = context;
     team->first = team->end;
     team->end += count;  // this publishes the fields above
-    for (int spins = 0; team->num_done < team->end;) work_or_wait(team, &spins);
-}
-
-static void join(void *argument) {
-    Team *team = argument;
-    if (team->size++ == 0) {
-        team->body(team, team->body_context);
-        team->is_finished = true;
-    }
-    for (int spins = 0; !team->is_finished;) work_or_wait(team, &spins);
+    while (run_one_task(team));
+    for (double since = now(); team->num_done < team->end;)
+        wait_a_moment(now() - since > CALLER_SPIN_SECONDS);
 }
 
 void run_team(int64_t cost, Body *body, const void *context) {
-    Team team = {.body = body, .body_context = context};
-    if (cost < MIN_PARALLEL_COST)
-        join(&team);
-    else
-        enter_openmp(join, &team, /* threads: as many as torch has set */ 0, /* flags */ 0);
+    if (cost < MIN_PARALLEL_COST || pool.size == 1) {
+        body(&(Team){.size = 1}, context);
+        return;
+    }
+    pthread_mutex_lock(&in_use);
+    pthread_mutex_lock(&sleep_lock);
+    has_caller = true;
+    pthread_mutex_unlock(&sleep_lock);
+    pthread_cond_broadcast(&called);
+    body(&pool, context);
+    has_caller = false;
+    pthread_mutex_unlock(&in_use);
 }
 
 typedef struct {

@@ -10,6 +10,7 @@ import json
 import random
 import re
 import subprocess
+import sys
 import time
 from collections import defaultdict
 from difflib import SequenceMatcher
@@ -34,6 +35,11 @@ RATIOS = [
     ("seconds", "page: peer", "page: text layer"),
     ("seconds", "page: peer", "page: int8"),
     ("seconds", "page: peer q8", "page: int8"),
+    ("seconds", "image: peer", "image: float32"),
+    ("seconds", "image: peer", "image: int8"),
+    ("seconds", "image: peer q8", "image: int8"),
+    ("seconds", "image: float32", "image: int8"),
+    ("seconds", "busy: beside", "busy: alone"),
     ("first_token", "page: image only", "page: peer"),
     ("first_token", "first token: openvino", "first token: int8"),
     ("decode", "page: no drafts", "page: peer"),
@@ -128,6 +134,31 @@ class Comparison:
                 self.measure("page: int8", name, quantised.url, [self.body(name, predict=True)], names=[name])
                 if self.args.peer_q8:
                     self.measure("page: peer q8", name, self.args.peer_q8, [plain], names=[name])
+
+    def images(self):
+        """Pages as images alone, in float32 and in int8."""
+        with serving(REAL_MODEL) as ours, serving(REAL_MODEL, *INT8) as quantised:
+            urls = {
+                "float32": ours.url,
+                "int8": quantised.url,
+                "peer": self.args.peer,
+                "peer q8": self.args.peer_q8,
+            }
+            for name in self.args.names or THREE:
+                for who, url in urls.items():
+                    if url:
+                        self.measure(f"image: {who}", name, url, [self.body(name)], names=[name])
+
+    def busy(self):
+        """A page alone, and beside a process that never rests."""
+        with serving(REAL_MODEL) as ours:
+            for name in self.args.names or THREE:
+                self.measure("busy: alone", name, ours.url, [self.body(name)], names=[name])
+                with subprocess.Popen([sys.executable, "-c", "while True: pass"]) as neighbour:
+                    try:
+                        self.measure("busy: beside", name, ours.url, [self.body(name)], names=[name])
+                    finally:
+                        neighbour.kill()
 
     def words(self):
         """How far int8 and bfloat16 stray from the exact text, on the scans too."""
@@ -254,18 +285,29 @@ def main():
     parser.add_argument(
         "sections",
         nargs="+",
-        choices=["pages", "sparse", "four", "words", "openvino", "drafts", "launch", "report"],
+        choices=[
+            "pages",
+            "images",
+            "busy",
+            "sparse",
+            "four",
+            "words",
+            "openvino",
+            "drafts",
+            "launch",
+            "report",
+        ],
     )
     parser.add_argument(
         "--pages", type=Path, required=True, help="folder with NAME.pdf and reference/NAME.json"
     )
     parser.add_argument("--peer", default="http://127.0.0.1:8101")
-    parser.add_argument("--peer-q8", help="the same peer with 8-bit weights, for the `pages` section")
+    parser.add_argument("--peer-q8", help="the same peer with 8-bit weights, for `pages` and `images`")
     parser.add_argument(
         "--openvino", metavar="PYTHON", help="one with optimum-intel, for the `openvino` section"
     )
     parser.add_argument("--log", type=Path, default=Path("beside_peer.jsonl"))
-    parser.add_argument("--names", nargs="+", help="pages for the `pages`, `words` and `openvino` sections")
+    parser.add_argument("--names", nargs="+", help="for the sections that take a page at a time")
     parser.add_argument("--repeats", type=int, default=3)
     args = parser.parse_args()
     for section in args.sections:

@@ -16,7 +16,12 @@ from mmserve.scheduling.plan import Plan
 from tests.support.samples import REAL_MODEL
 
 CONTEXT = 1500
-MODES = {"float32": {}, "bfloat16": {"dtype": "bfloat16"}, "int8": {"quantization": "int8"}}
+MODES = {
+    "float32": {},
+    "bfloat16": {"dtype": "bfloat16"},
+    "float16": {"dtype": "float16"},
+    "int8": {"quantization": "int8"},
+}
 
 
 def seconds(work, repeats):
@@ -33,6 +38,7 @@ def time_vision(model, backend):
     shape = model.tower.vit.shape
     patches = torch.tensor(tile.patches)
     whole = seconds(lambda: list(model.tower.encode(patches, [tile.grid])), 5)
+    print(f"  a whole tile: {whole * 1e3:.0f} ms")
     q, k, v = torch.randn(len(patches), 3, shape.num_heads, shape.width // shape.num_heads).unbind(1)
     attention = shape.num_layers * seconds(
         lambda: backend.segment_attention(q, k, v, [len(patches)], 0.1), 20
@@ -70,6 +76,8 @@ def main():
     for name, settings in MODES.items():
         config = EngineConfig(device="cpu", **settings)
         backend = create_backend(config)
+        if not backend.describe()["products"].startswith(name):
+            continue  # this CPU lacks them
         model = load_model(Checkpoint(REAL_MODEL), backend)
         print(name, backend.describe())
         time_vision(model, backend)

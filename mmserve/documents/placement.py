@@ -9,7 +9,8 @@ from itertools import accumulate, groupby, product
 from typing import NamedTuple
 
 import numpy as np
-from PIL.Image import Image, fromarray
+from msgspec.structs import replace
+from PIL.Image import Image, Transpose, fromarray
 from scipy import ndimage
 
 from mmserve.documents.alignment import Span, Track, align
@@ -18,7 +19,8 @@ from mmserve.documents.model import Block, Cell, num_columns, table_rows, table_
 from mmserve.documents.source.scan.lines import lines_of
 from mmserve.documents.source.scan.marks import find_marks
 from mmserve.documents.source.scan.tilt import Tilt, find_tilt, levelled
-from mmserve.documents.text import CJK
+from mmserve.documents.source.views import crop_image
+from mmserve.documents.text import CJK, IS_CJK
 
 WORD = re.compile(rf"[{CJK}]|[^\s{CJK}]+")
 # In shares of the page. A model's box is a little off, and a glyph that it cuts must be seen whole.
@@ -35,6 +37,8 @@ WIDTHS = {
 }
 USUAL_WIDTH, CAPITAL_WIDTH = 0.53, 0.66
 LINE_PITCH = 1.2
+MIN_COLUMN_CHARACTERS = 2.5
+MIN_LEADING = 0.15  # the share of a block that is clear between its lines
 READ_SHARES = 1, 0.8  # of the ink, that the words are a reading of
 GOOD_COST = 0.7  # for a word; nothing else is tried after such a fit
 
@@ -48,6 +52,7 @@ class PlacedWord(NamedTuple):
     end: int
     box: Box
     line: int  # words of a block that have the same lie on one line of print
+    is_vertical: bool = False  # that line runs down the page
 
 
 class Fit(NamedTuple):
@@ -204,8 +209,31 @@ def fit_table(block: Block, lines: Lines, page: Box) -> Fit:
     return together([fit(block.text, *each) for each in zip(pieces, columns, strict=True)])
 
 
+def is_vertical(image: Image, block: Block) -> bool:
+    """Chinese and Japanese may be set in columns, which then have more room between them than the characters."""
+    text = "".join(block.text.split())
+    if block.cells or not block.box or 2 * len(list(filter(IS_CJK, text))) <= len(text):
+        return False
+    grey = np.asarray(crop_image(image, block.box).convert("L"))
+    ink = grey < (int(grey.min()) + int(grey.max())) / 2
+    if not ink.any():
+        return False
+    rows, columns = (np.trim_zeros(ink.any(axis=axis)) for axis in (1, 0))
+    if len(rows) > MIN_COLUMN_CHARACTERS * len(columns):
+        return True
+    is_tall = len(rows) > MIN_COLUMN_CHARACTERS * math.sqrt(len(rows) * len(columns) / len(text))
+    return is_tall and bool((~columns).mean() > max(2 * (~rows).mean(), MIN_LEADING))
+
+
 def place_words(image: Image, block: Block) -> list[PlacedWord]:
     """Every word of the block, in the text's order. The image must be upright, and the block's box on it."""
+    if not (block.box and is_vertical(image, block)):
+        return place_in_lines(image, block)
+    turned = place_in_lines(image.transpose(Transpose.ROTATE_90), replace(block, box=block.box.turned(-90)))
+    return [word._replace(box=word.box.turned(90), is_vertical=True) for word in turned]
+
+
+def place_in_lines(image: Image, block: Block) -> list[PlacedWord]:
     text = block.text
     if not text.strip():
         return []

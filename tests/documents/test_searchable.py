@@ -12,9 +12,9 @@ import pikepdf
 import pypdf
 import pypdfium2 as pdfium
 import pytest
-from PIL import ExifTags, Image, ImageCms, ImageOps
+from PIL import ExifTags, Image, ImageCms, ImageDraw, ImageOps
 
-from mmserve.documents.boxes import Box
+from mmserve.documents.boxes import Box, enclosing
 from mmserve.documents.findings import Finding, Kind
 from mmserve.documents.model import Block, Reading
 from mmserve.documents.searchable.writer import SearchablePdf
@@ -83,7 +83,9 @@ def found_boxes(path, word):
         page = pdf[0]
         text = page.get_textpage()
         place = pdfium.PdfPosConv(page, (0, 0, 10_000, 10_000, 0))
-        for start, count in iter(text.search(word, match_case=True, match_whole_word=True).get_next, None):
+        for start, count in iter(
+            text.search(word, match_case=True, match_whole_word=word.isascii()).get_next, None
+        ):
             text.count_rects(start, count)
             left, bottom, right, top = text.get_rect(0)
             xs, ys = np.sort([place.to_bitmap(left, top), place.to_bitmap(right, bottom)], axis=0).T / 10_000
@@ -155,6 +157,25 @@ async def test_any_script_is_found_and_copied_in_its_order(searchable, scan):
     assert lines[1] in poppler_text(made) and all(line in pdfium_text(made) for line in lines)
     [first], [last] = (found_boxes(made, word) for word in ("ועדת", "החשבונות"))
     assert last.right < 0.3 and first.left > 0.5
+
+
+@pytest.mark.parametrize("is_vertical", [False, True])
+async def test_chinese_lies_on_its_characters_in_lines_or_in_columns(searchable, tmp_path, is_vertical):
+    lines = ["港口委员会于星期二开幕", "结算本年度的账目并且决", "定冬天关闭北码头"]
+    image = Image.new("L", (400, 400), 255)
+    boxes = {}
+    for number, line in enumerate(lines):
+        for at, char in enumerate(line):
+            left, top = (
+                (300 - 40 * number, 50 + 26 * at) if is_vertical else (50 + 26 * at, 100 + 40 * number)
+            )
+            boxes[char] = Box(left / 400, top / 400, (left + 23) / 400, (top + 23) / 400)
+            ImageDraw.Draw(image).ellipse(boxes[char].in_pixels(400, 400), outline=0, width=2)
+    made = await searchable(image, Reading([Block("text", enclosing(boxes.values()), "".join(lines))]))
+    assert pdfium_text(made).split() == lines
+    assert all(
+        box.holds_centre_of(found) for char, box in boxes.items() for [found] in [found_boxes(made, char)]
+    )
 
 
 def with_text(path, texts, *, is_under=False, **keywords):
@@ -249,6 +270,12 @@ def test_a_signed_file_is_refused_first_and_keeps_its_other_outputs(parse, model
     assert "scan.pdf: no searchable PDF: it is digitally signed" in said[0]
     assert PROSE[0] in (out / "scan.md").read_text() and not (out / "scan.ocr.pdf").exists()
     assert parse(sign(scan, is_empty=True), "--pdf") == 0 and (out / "scan.ocr.pdf").exists()
+
+
+def test_a_text_file_is_told_that_it_needs_none(parse, tmp_path, out, capsys):
+    (notes := tmp_path / "notes.txt").write_text(PROSE[0])
+    assert parse(notes, "--pdf") == 3 and PROSE[0] in (out / "notes.md").read_text()
+    assert "no searchable PDF: only a PDF or an image" in capsys.readouterr().err
 
 
 async def test_pages_that_two_engines_count_differently_are_refused(searchable):

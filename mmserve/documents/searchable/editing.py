@@ -96,7 +96,8 @@ def make_glyphs(pdf: Pdf, num_codes: int) -> Object:
         CIDSystemInfo=Dictionary(Registry="Adobe", Ordering="Identity", Supplement=0),
         FontDescriptor=pdf.make_indirect(descriptor),
         DW=font.WIDTH,
-        CIDToGIDMap=deflated(pdf, struct.pack(">H", 1) * (num_codes + 1)),
+        W=[1, [font.SPACE_WIDTH]],
+        CIDToGIDMap=deflated(pdf, struct.pack(">2H", 0, 0) + struct.pack(">H", 1) * num_codes),
     )
     return pdf.make_indirect(glyphs)
 

@@ -5,6 +5,7 @@ import struct
 NAME = "MmserveInvisible"
 EM = 1000
 WIDTH, ASCENT, DESCENT = 500, 800, -200
+SPACE_WIDTH = 200
 BOX = 0, DESCENT, WIDTH, ASCENT
 MAX_MAPPED_AT_ONCE = 100  # in a section of a CMap
 
@@ -14,10 +15,9 @@ def checksum(data: bytes) -> int:
 
 
 def true_type() -> bytes:
-    """The tables that PDF asks of a CID font. Glyph 0 is empty, and glyph 1 is for all characters."""
+    """The tables that PDF asks of a CID font. Glyph 0 is empty, and glyph 1 is for all but the space."""
     # A contour of two points has no area, but it gives viewers a box to select.
-    glyph = struct.pack(">5h2H2B4h2x", 1, *BOX, 1, 0, 1, 1, 0, WIDTH, DESCENT, ASCENT - DESCENT)
-    glyph += bytes(-len(glyph) % 4)
+    glyph = struct.pack(">5h2H2B4h", 1, *BOX, 1, 0, 1, 1, 0, WIDTH, DESCENT, ASCENT - DESCENT)
     tables = {
         b"glyf": glyph,
         b"head": struct.pack(">4I2H16x4h2H3h", 1 << 16, 1 << 16, 0, 0x5F0F3CF5, 3, EM, *BOX, 0, 8, 2, 0, 0),

@@ -5,8 +5,9 @@ import re
 import unicodedata
 from bisect import bisect_right
 from collections import defaultdict
+from collections.abc import Iterator
 from contextlib import closing
-from itertools import accumulate
+from itertools import accumulate, pairwise
 
 import numpy as np
 from PIL.Image import Image
@@ -14,7 +15,7 @@ from PIL.Image import Image
 from mmserve.documents.boxes import Box
 from mmserve.documents.model import Block, Reading
 from mmserve.documents.placement import WORD, PlacedWord, place_words
-from mmserve.documents.searchable.layer import Layer, LayerWord, make_layer
+from mmserve.documents.searchable.layer import Layer, LayerWord, Line, as_level, make_layer
 from mmserve.documents.source.document import FileDocument, PageSource
 from mmserve.documents.source.glyphs import read_glyphs
 from mmserve.documents.source.objects import read_objects
@@ -82,21 +83,19 @@ def place_blocks(image: Image, blocks: list[Block]) -> list[tuple[str, list[Plac
     return placed
 
 
-def as_lines(text: str, words: list[PlacedWord], page: Box) -> list[list[LayerWord]]:
+def as_lines(text: str, words: list[PlacedWord], page: Box) -> Iterator[Line]:
     lines = defaultdict(list)
     for word in words:
-        lines[word.line].append(word)
-    return [
-        [
-            LayerWord(
-                text[word.start : word.end],
-                page.outer(word.box),
-                is_spaced=not (following and (word.end == following.start or word.start == following.end)),
-            )
-            for word, following in zip(line, [*line[1:], None], strict=True)
+        box = page.outer(word.box)
+        lines[word.line].append(word._replace(box=as_level(box) if word.is_vertical else box))
+    for line in lines.values():
+        line.sort(key=lambda word: word.box.left)
+        spaces = [word.end != after.start and word.start != after.end for word, after in pairwise(line)]
+        own = [
+            LayerWord(text[word.start : word.end], word.box, is_spaced)
+            for word, is_spaced in zip(line, [*spaces, True], strict=True)
         ]
-        for line in (sorted(line, key=lambda word: word.box.left) for line in lines.values())
-    ]
+        yield Line(own, line[0].is_vertical)
 
 
 def page_layer(source: PageSource, number: int, reading: Reading) -> Layer | None:

@@ -218,7 +218,7 @@ def is_vertical(image: Image, block: Block) -> bool:
     ink = grey < (int(grey.min()) + int(grey.max())) / 2
     if not ink.any():
         return False
-    rows, columns = (np.trim_zeros(ink.any(axis=axis)) for axis in (1, 0))
+    rows, columns = (np.trim_zeros(np.asarray(ink.any(axis=axis))) for axis in (1, 0))
     if len(rows) > MIN_COLUMN_CHARACTERS * len(columns):
         return True
     is_tall = len(rows) > MIN_COLUMN_CHARACTERS * math.sqrt(len(rows) * len(columns) / len(text))

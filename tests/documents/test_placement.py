@@ -92,5 +92,5 @@ def test_every_word_gets_a_box_whatever_the_text_and_the_ink(paragraph):
         placed = place_words(draw.choice(images), block)
         assert [word[:2] for word in placed] == [word.span() for word in WORD.finditer(block.text)]
         assert all(
-            0 <= box.left <= box.right <= 1 and 0 <= box.top <= box.bottom <= 1 for _, _, box, _ in placed
+            0 <= box.left <= box.right <= 1 and 0 <= box.top <= box.bottom <= 1 for _, _, box, *_ in placed
         )

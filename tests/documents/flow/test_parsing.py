@@ -213,6 +213,7 @@ def open_document_text(body):
     }
     names |= {
         "draw": "urn:oasis:names:tc:opendocument:xmlns:drawing:1.0",
+        "svg": "urn:oasis:names:tc:opendocument:xmlns:svg-compatible:1.0",
         "xlink": "http://www.w3.org/1999/xlink",
     }
     declared = " ".join(f'xmlns:{name}="{url}"' for name, url in names.items())
@@ -242,11 +243,12 @@ async def test_libreoffice_converts_and_follows_no_link(pool, tmp_path):
         threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
         site = f"http://127.0.0.1:{server.server_port}"
         body = '<text:h text:outline-level="2">Fees</text:h>'
+        frame = '<draw:frame text:anchor-type="as-char" svg:width="5cm" svg:height="2cm">'
         for index, base in enumerate((site, tmp_path.as_uri())):
             body += (
                 f'<text:section text:name="s{index}"><text:section-source xlink:href="{base}/private.txt" '
                 'text:filter-name="Text"/><text:p>kept</text:p></text:section>'
-                f'<text:p><draw:frame><draw:image xlink:href="{base}/private.png" xlink:type="simple"/>'
+                f'<text:p>{frame}<draw:image xlink:href="{base}/private.png" xlink:type="simple"/>'
                 "</draw:frame></text:p>"
             )
         with closing(await open_document(pool, open_document_text(body), Resolution())) as document:

@@ -20,12 +20,13 @@ from pathlib import Path
 import httpx
 import psutil
 
+from mmserve.server.documents.kept.shelf import TRIM_SECONDS
 from tests.support.scripted import name_the_shade, save_pages
 from tests.support.servers import Server, serving, wait_until
 from tests.support.uploads import SubmittedJob, form, scripted_replies
 
 FLAGS = ("--device", "cpu", "--parse-markup", "doctags")
-KEEP_SECONDS = 120
+KEEP_SECONDS = 60
 FILE_BYTES = 200_000
 
 
@@ -93,7 +94,7 @@ def expiry(model: Path, scratch: Path, args: argparse.Namespace) -> None:
                 jobs.append(SubmittedJob(client, page, preview=True))
             assert jobs[-1].result()["markdown"] == "shade 1\n"
             report(f"{count} files and {count} jobs sent")
-            time.sleep(KEEP_SECONDS + 1)
+            time.sleep(KEEP_SECONDS + TRIM_SECONDS + 1)
             wait_until(lambda: all(job.get().status_code == 404 for job in jobs))
             report("all expired")
 

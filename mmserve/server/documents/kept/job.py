@@ -105,7 +105,7 @@ class Job:
         """As `/v1/parse` had them. Until the job is done, its outputs are made from the pages as they are."""
         is_done = self.record.state == "done"
         yield self.record.start
-        pages = []
+        pages: list[Json] = []
         for number in self.record.start["pages"]:
             is_finished = page_part(number) in self.written
             page = msgspec.json.decode(await self.read(page_part(number))) if is_finished else missing(number)

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Generic, TypeVar
 
+from mmserve.backends.cpu.memory import return_freed_memory
 from mmserve.server.replies import Refusal
 from mmserve.server.settings import ServerConfig
 
@@ -15,6 +16,7 @@ from mmserve.server.settings import ServerConfig
 ADMITTED_SHARE = 0.75
 # Where there are several keys, so that one cannot shut the others out.
 ONE_KEYS_SHARE = 0.5
+TRIM_SECONDS = 10.0
 T = TypeVar("T")
 
 
@@ -30,6 +32,15 @@ class Room:
         self._config = config
         self.counts: Counter[str] = Counter()
         self.num_bytes: Counter[str] = Counter()
+        self._is_trim_due = False
+
+    def free(self, tenant: str, num_bytes: int) -> None:
+        """Kept things leave holes all over the heap, which go back to the system only when asked to."""
+        self.counts[tenant] -= 1
+        self.num_bytes[tenant] -= num_bytes
+        if not self._is_trim_due:
+            self._is_trim_due = True
+            asyncio.get_running_loop().call_later(TRIM_SECONDS, self._trim)
 
     def check_new(self, tenant: str, num_bytes: int) -> None:
         config = self._config
@@ -43,6 +54,10 @@ class Room:
     def check_more(self, tenant: str, num_bytes: int) -> None:
         if not self._fits(self.num_bytes, tenant, num_bytes, self._config.max_kept_mb << 20):
             raise self._refusal(413, "--max-kept-mb")
+
+    def _trim(self) -> None:
+        self._is_trim_due = False
+        asyncio.get_running_loop().run_in_executor(None, return_freed_memory)
 
     def _fits(self, used: Counter[str], tenant: str, more: int, limit: float) -> bool:
         own_limit = max(ONE_KEYS_SHARE * limit, 1) if len(self._config.api_keys) > 1 else limit
@@ -100,6 +115,5 @@ class Shelf(Generic[T]):
     def remove(self, slot: str) -> None:
         self.expire(slot, None)
         if entry := self._entries.pop(slot, None):
-            self.room.counts[entry.tenant] -= 1
-            self.room.num_bytes[entry.tenant] -= entry.num_bytes
+            self.room.free(entry.tenant, entry.num_bytes)
             self._on_removal(entry.thing)

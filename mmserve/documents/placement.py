@@ -9,9 +9,9 @@ from itertools import accumulate, groupby, product
 from typing import NamedTuple
 
 import numpy as np
+import scipy  # which loads ndimage only when it is used
 from msgspec.structs import replace
 from PIL.Image import Image, Transpose, fromarray
-from scipy import ndimage
 
 from mmserve.documents.alignment import Span, Track, align
 from mmserve.documents.boxes import WHOLE_PAGE, Box
@@ -80,9 +80,11 @@ def dark_on_light(grey: Image, *, unit: int) -> Image:
     """Turns round each dark band with light print, such as a table's head. `unit` is a stroke's greatest width."""
     pixels = np.array(grey)
     is_dark = pixels < min(MAX_GROUND_GREY, 0.7 * pixels.max())
-    solid = ndimage.grey_opening(is_dark, size=unit)
-    bands = ndimage.grey_opening(ndimage.grey_closing(solid, size=4 * unit), size=(4 * unit, 8 * unit))
-    for band in ndimage.find_objects(ndimage.label(bands)[0]):
+    solid = scipy.ndimage.grey_opening(is_dark, size=unit)
+    bands = scipy.ndimage.grey_opening(
+        scipy.ndimage.grey_closing(solid, size=4 * unit), size=(4 * unit, 8 * unit)
+    )
+    for band in scipy.ndimage.find_objects(scipy.ndimage.label(bands)[0]):
         if is_dark[band].mean() > MIN_GROUND_SHARE:
             turned = 255 - (pixels[band] - np.median(pixels[band])).clip(0)
             pixels[band] = np.where(bands[band], turned, pixels[band])

@@ -1,23 +1,27 @@
 """A scan's marks, gathered into words and lines."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 
 import numpy as np
+import scipy  # which loads ndimage only when it is used
 from numpy.typing import NDArray
 from PIL.Image import Image
-from scipy import ndimage
 
-from mmserve.documents.boxes import Box, enclosing
+from mmserve.documents.boxes import WHOLE_PAGE, Box, enclosing
 from mmserve.documents.source.scan.marks import Marks, find_marks, split_point
 
 # In the page's glyph heights. A lower mark is a dot, a dash or a piece, and a higher one is a drawing.
 MIN_GLYPH = 0.5
 MAX_GLYPH = 4
+MIN_LONE_GLYPH = 0.65
 MAX_LONE_GLYPH = 1.6
-MIN_DOT_WIDTH = 0.1
+MIN_DOT_WIDTH = 0.14
+MAX_DASH = 1.6
 MAX_STRAY = 3  # from the sides of the other print
 MAX_SLENDERNESS = 7  # a mark's height over its width
+MIN_SLOPED_GLYPHS = 12
 MIN_SOLID_GLYPHS = 3  # fewer may be dirt
 # A glyph's core is a thin band through its middle. Those of a phrase touch, and those of two lines do not.
 CORE_THICKNESS = 0.4
@@ -25,6 +29,7 @@ CORE_REACH = 0.8  # to either side, in the glyph's own height
 # In a line's own height.
 SPACE_RANGE = 0.22, 0.7
 MIN_COLUMN_GAP = 1.6
+MAX_OFFSET = 0.6  # between the middles of two phrases of one line
 MARK_REACH = 0.3  # above and below, for a comma or an accent
 MIN_DOT_AREA = 0.008
 
@@ -38,16 +43,29 @@ class Phrase:
     marks: Indices
     left: int
     right: int
-    top: float  # of most of its glyphs, as is `bottom`
-    bottom: float
+    height: float  # of most of its glyphs
+    middle: float  # down the page, where its line meets the page's left edge
+    slope: float  # paper that is not flat gives each phrase its own
+
+    def middle_at(self, x: float) -> float:
+        return self.middle + self.slope * x
+
+    def distances(self, centres: NDArray[np.float64]) -> NDArray[np.float64]:
+        """Of points above or below its middle. centres: [2, points]."""
+        return np.abs(centres[1] - self.middle - self.slope * centres[0])
 
     @property
-    def height(self) -> float:
-        return self.bottom - self.top
+    def centre(self) -> tuple[float, float]:
+        x = (self.left + self.right) / 2
+        return x, self.middle_at(x)
 
-    def is_level_with(self, other: "Phrase") -> bool:
-        shared = min(self.bottom, other.bottom) - max(self.top, other.top)
-        return shared > 0.5 * min(self.height, other.height)
+    def offset_from(self, other: "Phrase") -> float:
+        """Down the page, between their facing ends. A slope is trusted for as far as its phrase is long."""
+        x = float(np.clip(other.centre[0], self.left, self.right))
+        width = other.right - other.left
+        return abs(
+            self.middle_at(x) - other.middle_at(float(np.clip(x, other.left - width, other.right + width)))
+        )
 
 
 @dataclass(kw_only=True, eq=False)
@@ -75,6 +93,26 @@ def groups(numbers: Indices, members: Indices) -> list[Indices]:
     return np.split(members[order], np.flatnonzero(np.diff(numbers[order])) + 1)
 
 
+def make_phrase(marks: Marks, members: Indices) -> Phrase:
+    left, top, right, bottom = marks.edges[members].T
+    x = (left + right) / 2
+    slope = 0.0
+    if len(members) >= MIN_SLOPED_GLYPHS:
+        # Between glyphs half a phrase apart. The median leaves out descenders.
+        order = np.argsort(x)
+        first, second = order[: len(x) // 2], order[-(len(x) // 2) :]
+        slope = float(np.median((bottom[second] - bottom[first]) / np.maximum(x[second] - x[first], 1)))
+    head, foot = float(np.percentile(top - slope * x, 25)), float(np.median(bottom - slope * x))
+    return Phrase(
+        marks=members,
+        left=int(left.min()),
+        right=int(right.max()),
+        height=max(foot - head, 1),
+        middle=(head + foot) / 2,
+        slope=slope,
+    )
+
+
 def find_phrases(marks: Marks, glyphs: Indices) -> list[Phrase]:
     if not len(glyphs):
         return []
@@ -89,66 +127,64 @@ def find_phrases(marks: Marks, glyphs: Indices) -> list[Phrase]:
     raster = np.zeros((cores[:, 3].max(), cores[:, 2].max()), bool)
     for left, top, right, bottom in cores.tolist():
         raster[top:bottom, left:right] = True
-    return [
-        Phrase(
-            marks=members,
-            left=int(marks.edges[members, 0].min()),
-            right=int(marks.edges[members, 2].max()),
-            top=float(np.percentile(marks.edges[members, 1], 25)),
-            bottom=float(np.median(marks.edges[members, 3])),
-        )
-        for members in groups(ndimage.label(raster)[0][cores[:, 1], cores[:, 0]], glyphs)
-    ]
+    numbers = scipy.ndimage.label(raster)[0][cores[:, 1], cores[:, 0]]
+    return [make_phrase(marks, members) for members in groups(numbers, glyphs)]
 
 
-def without_dirt(marks: Marks, phrases: list[Phrase]) -> list[Phrase]:
-    """The sheet's edges, ticks and blots: marks that are at the image's edge, or alone and out of place."""
+def is_at_edge(marks: Marks, phrase: Phrase) -> bool:
+    """As the sheet's own edge is, or a shadow."""
     height, width = marks.labels.shape
-    is_inner = (marks.edges[:, :2] > 1).all(axis=1) & (marks.edges[:, 2:] < (width - 1, height - 1)).all(
-        axis=1
-    )
-    phrases = [phrase for phrase in phrases if is_inner[phrase.marks].any()]
+    edges = marks.edges[phrase.marks]
+    return bool(((edges[:, :2] <= 1) | (edges[:, 2:] >= (width - 1, height - 1))).any(axis=1).all())
+
+
+def without_dirt(rows: list[list[Phrase]], glyph_height: float) -> list[list[Phrase]]:
+    """Ticks, blots and scratches stand alone, and have another size or place than print."""
+    phrases = [phrase for row in rows for phrase in row]
     solid = [phrase for phrase in phrases if len(phrase.marks) >= MIN_SOLID_GLYPHS] or phrases
-    stray = MAX_STRAY * marks.glyph_height
-    left = min((phrase.left for phrase in solid), default=0) - stray
-    right = max((phrase.right for phrase in solid), default=0) + stray
+    left = min((phrase.left for phrase in solid), default=0) - MAX_STRAY * glyph_height
+    right = max((phrase.right for phrase in solid), default=0) + MAX_STRAY * glyph_height
 
-    def is_in_place(phrase: Phrase) -> bool:
-        is_dot = phrase.right - phrase.left < MIN_DOT_WIDTH * marks.glyph_height
-        is_letter = phrase.height <= MAX_LONE_GLYPH * marks.glyph_height and not is_dot
-        is_word = phrase.right - phrase.left > 2 * phrase.height  # whose letters touch
-        return (is_letter or is_word) and left <= phrase.left and phrase.right <= right
+    def is_print(phrase: Phrase, row: list[Phrase]) -> bool:
+        usual = max([glyph_height, *(each.height for each in row if len(each.marks) >= MIN_SOLID_GLYPHS)])
+        width = phrase.right - phrase.left
+        is_letter = MIN_LONE_GLYPH * glyph_height <= phrase.height <= MAX_LONE_GLYPH * usual
+        is_letter &= width >= MIN_DOT_WIDTH * glyph_height
+        is_word = width > 2 * phrase.height  # whose letters touch
+        is_in_place = left <= phrase.left and phrase.right <= right
+        return len(phrase.marks) >= MIN_SOLID_GLYPHS or ((is_letter or is_word) and is_in_place)
 
-    return [phrase for phrase in phrases if len(phrase.marks) >= MIN_SOLID_GLYPHS or is_in_place(phrase)]
+    return [kept for row in rows if (kept := [phrase for phrase in row if is_print(phrase, row)])]
 
 
-def gather_rows(phrases: list[Phrase]) -> list[list[Phrase]]:
+def gather_rows(phrases: list[Phrase], glyph_height: float) -> list[list[Phrase]]:
     """Long phrases go first. Each joins the row whose nearest phrase is most level with it, so a row may bend."""
     rows: list[list[Phrase]] = []
-    spans = np.zeros((len(phrases), 2))  # the top and the bottom of each row
+    middles = np.full(len(phrases), np.inf)  # of each row's first phrase
     for phrase in sorted(phrases, key=lambda each: -len(each.marks)):
         offsets = {}
-        for index in np.flatnonzero((spans[:, 0] < phrase.bottom) & (spans[:, 1] > phrase.top)).tolist():
+        for index in np.flatnonzero(np.abs(middles - phrase.centre[1]) < MAX_GLYPH * glyph_height).tolist():
             near = min(rows[index], key=lambda each: max(each.left - phrase.right, phrase.left - each.right))
-            if near.is_level_with(phrase):
-                offsets[index] = abs(near.top + near.bottom - phrase.top - phrase.bottom)
+            offset = phrase.offset_from(near)
+            if offset < MAX_OFFSET * max(min(phrase.height, near.height), glyph_height):
+                offsets[index] = offset
         index = min(offsets, key=offsets.__getitem__, default=len(rows))
         if index == len(rows):
             rows.append([])
+            middles[index] = phrase.centre[1]
         rows[index].append(phrase)
-        spans[index] = min(each.top for each in rows[index]), max(each.bottom for each in rows[index])
-    return sorted(rows, key=lambda row: row[0].top + row[0].bottom)
+    return sorted(rows, key=lambda row: row[0].centre[1])
 
 
 def add_small_marks(marks: Marks, rows: list[list[Phrase]], small: Indices) -> None:
     """Each goes to the nearest phrase that it is level with, if that is near. Dashed rules and dust go to none."""
-    x, y = ((marks.edges[small, :2] + marks.edges[small, 2:]) / 2).T
+    centres = marks.centres[:, small]
     phrases = [phrase for row in rows for phrase in row]
     nearest = np.full(len(small), np.inf)
     owners = np.full(len(small), -1)
     for index, phrase in enumerate(phrases):
-        across = np.maximum(phrase.left - x, x - phrase.right).clip(0) / MIN_COLUMN_GAP
-        down = np.maximum(phrase.top - y, y - phrase.bottom).clip(0) / MARK_REACH
+        across = np.maximum(phrase.left - centres[0], centres[0] - phrase.right).clip(0) / MIN_COLUMN_GAP
+        down = (phrase.distances(centres) - phrase.height / 2).clip(0) / MARK_REACH
         distance = np.maximum(across, down) / phrase.height
         is_nearer = distance < np.minimum(nearest, 1)
         nearest[is_nearer], owners[is_nearer] = distance[is_nearer], index
@@ -166,7 +202,8 @@ def join_near(row: list[Phrase]) -> list[Phrase]:
         main = max(last, phrase, key=lambda each: len(each.marks))
         if phrase.left - last.right < MIN_COLUMN_GAP * main.height:
             last.marks = np.concatenate([last.marks, phrase.marks])
-            last.right, last.top, last.bottom = max(last.right, phrase.right), main.top, main.bottom
+            last.right = max(last.right, phrase.right)
+            last.height, last.middle, last.slope = main.height, main.middle, main.slope
         else:
             joined.append(phrase)
     return joined
@@ -189,17 +226,26 @@ def make_line(marks: Marks, phrases: list[Phrase], space: float) -> InkLine:
     return InkLine(box=enclosing(words), words=words, phrases=phrases)
 
 
-def lines_of(marks: Marks, box: Box | None = None) -> list[InkLine]:
+def centres_in(marks: Marks, box: Box) -> NDArray[np.bool_]:
+    left, top, right, bottom = box.in_pixels(*marks.labels.shape[::-1])
+    x, y = marks.centres
+    return np.asarray((x >= left) & (x <= right) & (y >= top) & (y <= bottom))
+
+
+def lines_of(marks: Marks, box: Box = WHOLE_PAGE, *, outside: Sequence[Box] = ()) -> list[InkLine]:
     """Top down, of the marks whose centres are in the box. A line goes across every column that is in it."""
-    height, width = marks.labels.shape
-    left, top, right, bottom = box.in_pixels(width, height) if box else (0, 0, width, height)
-    x, y = ((marks.edges[:, :2] + marks.edges[:, 2:]) / 2).T
-    is_inside = (x >= left) & (x <= right) & (y >= top) & (y <= bottom) & (marks.glyph_height > 0)
-    is_small = marks.heights < MIN_GLYPH * marks.glyph_height
+    is_inside = centres_in(marks, box) & (marks.glyph_height > 0)
+    for each in outside:
+        is_inside &= ~centres_in(marks, each)
+    is_small = marks.heights < MIN_LONE_GLYPH * marks.glyph_height
+    is_small &= marks.widths <= MAX_DASH * marks.glyph_height
     is_small &= marks.areas >= MIN_DOT_AREA * marks.glyph_height**2
-    rows = gather_rows(without_dirt(marks, find_phrases(marks, np.flatnonzero(is_inside & is_glyph(marks)))))
+    phrases = find_phrases(marks, np.flatnonzero(is_inside & is_glyph(marks)))
+    rows = gather_rows([phrase for phrase in phrases if not is_at_edge(marks, phrase)], marks.glyph_height)
+    rows = without_dirt([join_near(row) for row in rows], marks.glyph_height)
     if not rows:
         return []
+    is_small[np.concatenate([phrase.marks for row in rows for phrase in row])] = False
     add_small_marks(marks, rows, np.flatnonzero(is_inside & is_small))
     rows = [join_near(row) for row in rows]
     phrases = [phrase for row in rows for phrase in row]

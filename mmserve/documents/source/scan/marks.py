@@ -2,11 +2,12 @@
 
 import math
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
+import scipy  # which loads ndimage only when it is used
 from numpy.typing import NDArray
 from PIL import Image
-from scipy import ndimage
 
 # The paper's shade is taken over this share of the short side, which is wider than any stroke.
 PAPER_WINDOW = 1 / 25
@@ -33,6 +34,11 @@ class Marks:
     areas: NDArray[np.int64]  # [marks], in pixels
     glyph_height: float  # the usual one, in pixels; 0 if there is no print
     contrast: float  # the usual darkness of a stroke, from 0 to 1
+
+    @cached_property
+    def centres(self) -> NDArray[np.float64]:
+        """[2, marks]: across, and down."""
+        return ((self.edges[:, :2] + self.edges[:, 2:]) / 2).T
 
     @property
     def widths(self) -> NDArray[np.int64]:
@@ -62,8 +68,8 @@ def split_point(values: NDArray[np.floating] | NDArray[np.uint8]) -> float:
 
 
 def label(ink: Mask) -> tuple[NDArray[np.int32], Edges, NDArray[np.int64]]:
-    labels, count = ndimage.label(ink, EIGHT_WAYS)
-    edges = [(x.start, y.start, x.stop, y.stop) for y, x in ndimage.find_objects(labels)]
+    labels, count = scipy.ndimage.label(ink, EIGHT_WAYS)
+    edges = [(x.start, y.start, x.stop, y.stop) for y, x in scipy.ndimage.find_objects(labels)]
     return labels, np.array(edges, np.int64).reshape(-1, 4), np.bincount(labels[ink], minlength=count + 1)[1:]
 
 
@@ -80,7 +86,9 @@ def usual_height(edges: Edges, image_height: int) -> float:
 def runs(ink: Mask, length: float, axis: int) -> Mask:
     """The ink that lies in a straight run of this length."""
     size = math.ceil(length) | 1
-    return np.asarray(ndimage.maximum_filter1d(ndimage.minimum_filter1d(ink, size, axis), size, axis))
+    return np.asarray(
+        scipy.ndimage.maximum_filter1d(scipy.ndimage.minimum_filter1d(ink, size, axis), size, axis)
+    )
 
 
 def without_rules(ink: Mask, edges: Edges, glyph_height: float) -> Mask:
@@ -97,13 +105,13 @@ def without_rules(ink: Mask, edges: Edges, glyph_height: float) -> Mask:
 def find_marks(image: Image.Image) -> Marks:
     grey = image.convert("L")
     side = max(round(min(grey.size) * PAPER_WINDOW / WINDOW_CELLS), 6)
-    paper = smoothly(ndimage.grey_closing(np.asarray(grey.reduce(side)), WINDOW_CELLS + 2), grey.size)
+    paper = smoothly(scipy.ndimage.grey_closing(np.asarray(grey.reduce(side)), WINDOW_CELLS + 2), grey.size)
     lighter = np.minimum(np.asarray(grey), paper).astype(np.uint16)
     darkness = ((paper - lighter) * 255 // np.maximum(paper, 1)).astype(np.uint8)
     darkest = cell_maxima(darkness, side)
     inked = darkest[darkest > max(split_point(darkest), MIN_DARKNESS)]
     contrast = float(np.median(inked)) if inked.size else 0
-    near = smoothly(ndimage.maximum_filter(darkest, 3), grey.size)
+    near = smoothly(scipy.ndimage.maximum_filter(darkest, 3), grey.size)
     ink = (darkness > max(FAINTEST_SHARE * contrast, MIN_DARKNESS)) & (
         darkness > near * np.float32(NEAR_SHARE)
     )

@@ -49,7 +49,15 @@ class Tilt:
 
     def as_given(self, box: Box) -> Box:
         """From the level image to the box that holds the same print on the given one."""
-        cos, sin = math.cos(math.radians(self.degrees)), math.sin(math.radians(self.degrees))
-        corners = np.array([(x, y) for x in (box.left, box.right) for y in (box.top, box.bottom)])
-        given = ((corners - 0.5) * self.level_size) @ [[cos, sin], [-sin, cos]] / self.given_size + 0.5
-        return Box(*given.min(axis=0).tolist(), *given.max(axis=0).tolist()).padded(0, 0)
+        return turned_box(box, self.degrees, self.level_size, self.given_size)
+
+    def as_level(self, box: Box) -> Box:
+        return turned_box(box, -self.degrees, self.given_size, self.level_size)
+
+
+def turned_box(box: Box, degrees: float, old_size: tuple[int, int], new_size: tuple[int, int]) -> Box:
+    """Clockwise about the middle of its image."""
+    cos, sin = math.cos(math.radians(degrees)), math.sin(math.radians(degrees))
+    corners = np.array([(x, y) for x in (box.left, box.right) for y in (box.top, box.bottom)])
+    turned = ((corners - 0.5) * old_size) @ [[cos, sin], [-sin, cos]] / new_size + 0.5
+    return Box(*turned.min(axis=0).tolist(), *turned.max(axis=0).tolist()).padded(0, 0)

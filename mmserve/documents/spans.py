@@ -50,6 +50,11 @@ def concatenated(holders: Sequence[Holder]) -> Holder:
     )
 
 
+def spaced(blocks: Sequence[Block]) -> Block:
+    """The same, with a space between each two."""
+    return concatenated([each for block in blocks for each in (Block("text", None, " "), block)][1:])
+
+
 def without_plain_bold(holder: Holder) -> Holder:
     """For a heading or a header: that all of it is bold says nothing more."""
     bold = "".join(holder.text[style.start : style.end] for style in holder.styles if style.kind == "bold")

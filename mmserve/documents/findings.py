@@ -33,6 +33,10 @@ class Kind(StrEnum):
     WORDS_DIFFER = auto()
     WRONG_CELL = auto()
     ATTACHMENT_NOT_READ = auto()
+    HANDWRITING = auto()
+    SMALL_PRINT = auto()
+    FAINT_PRINT = auto()
+    UNKNOWN_SCRIPT = auto()
 
     BLANK = auto()
     CUT_OFF_MENDED = auto()
@@ -76,6 +80,20 @@ KINDS: dict[Kind, tuple[Status, str]] = {
     Kind.ENCODING_ASSUMED: (
         Status.REPAIRED,
         "is not in UTF-8, and was read as {encoding}; if any letters are wrong, save it as UTF-8",
+    ),
+    Kind.HANDWRITING: (
+        Status.FLAGGED,
+        "looks handwritten, and is probably misread; check it by eye, or use a model that reads handwriting",
+    ),
+    Kind.SMALL_PRINT: (
+        Status.FLAGGED,
+        "has print only {pixels} pixels high, and is probably misread; scan it at a higher resolution",
+    ),
+    Kind.FAINT_PRINT: (Status.FLAGGED, "has faint print, and is probably misread; scan it darker"),
+    Kind.UNKNOWN_SCRIPT: (
+        Status.FLAGGED,
+        "is probably misread: its print is damaged, or in a script that the model does not know; "
+        "try a cleaner scan, or a model for its language",
     ),
     Kind.BLANK: (Status.REPAIRED, "is blank, so the text that the model wrote for it was dropped"),
     Kind.CUT_OFF_MENDED: (Status.REPAIRED, "had a reply that was cut off"),

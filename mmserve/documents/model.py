@@ -29,7 +29,7 @@ MARGIN_TYPES = ("header", "footer")
 MAX_LIST_DEPTH = 20  # deeper items are written at this depth
 # A table is sparse if its grid has more squares than this, and than four for each of its cells.
 MAX_SPARSE_SQUARES = 10_000
-MIN_SURE = 0.6  # a word with less confidence is marked
+MIN_SURE = 0.75  # a word with less confidence is marked
 
 
 class Source(StrEnum):

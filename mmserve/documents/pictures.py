@@ -65,7 +65,9 @@ async def read_pictures(
             prepared, picture.print = picture.print, None
             if not prepared:
                 return picture, Reading(is_verified=True)
-            return picture, await reader.read(prepared, PictureTranscript(transcript, index), None)
+            return picture, await reader.read(
+                prepared, PictureTranscript(transcript, index), document, reads_file=False
+            )
 
     distinct = dict.fromkeys(block.picture for block in given.blocks if block.picture)
     async with task_group() as group:

@@ -85,12 +85,14 @@ async def pages_in_order(
 async def parse_page(reader: PageReader, job: PageJob, activities: Activities) -> ParsedPage:
     """Run it as a task of its own."""
     # A page that an earlier release had the model read stays as it was read.
-    reads_file = not await job.transcript.is_inherited() and reader.options.reads_file
+    is_new = not await job.transcript.is_inherited()
+    reads_file = is_new and reader.options.reads_file
     prepare = partial(
         prepare_page,
         number=job.number,
         turns=reader.options.checks,
         plans=reads_file and not reader.markup.has_own_layout,
+        finds_scans=is_new and reader.options.checks and reader.options.prompt is None,
         keeps_image=job.keeps_image,
     )
     activity = activities[job] = PageActivity()
@@ -111,7 +113,7 @@ async def parse_page(reader: PageReader, job: PageJob, activities: Activities) -
             if isinstance(prepared, Reading):
                 reading = await read_pictures(prepared, job.document, reader, job.transcript, prepare)
             else:
-                reading = await reader.read(prepared, job.transcript, job.document if reads_file else None)
+                reading = await reader.read(prepared, job.transcript, job.document, reads_file=reads_file)
                 reading.blocks = job.document.title_of(job.number) + reading.blocks
         note_unrated(reading)
         reading.words = prepared.words

@@ -18,6 +18,7 @@ from mmserve.documents.read.markups import Markup
 from mmserve.documents.read.regions import read_regions
 from mmserve.documents.read.replies import ends_between_blocks, read_reply
 from mmserve.documents.read.transcript import Transcript
+from mmserve.documents.scans import read_scan
 from mmserve.documents.source.page import Page
 from mmserve.documents.source.pooled import Document
 from mmserve.documents.source.strips import sections
@@ -41,9 +42,9 @@ class PageReader:
     layout: RegionFinder | None = None  # for a markup that needs one
 
     async def read(
-        self, prepared: PreparedPage, transcript: Transcript, document: Document | None
+        self, prepared: PreparedPage, transcript: Transcript, document: Document, *, reads_file: bool
     ) -> Reading:
-        """Given the `document`, a model that finds a page's regions itself is spared those that the file can say."""
+        """If it `reads_file`, a model that finds a page's regions itself is spared those that the file can say."""
         client = PageClient(
             model=self.model,
             transcript=transcript,
@@ -58,10 +59,19 @@ class PageReader:
             )
             return turned_back(reading, prepared.rotation)
         assert prepared.page
-        reading = await self._read_whole(prepared.page, client, document)
+        read_whole = partial(self._read_whole, document=document if reads_file else None)
+
+        async def read_upright(page: Page, client: PageClient) -> Reading:
+            if prepared.is_scan:
+                return turned_back(
+                    await read_scan(page, document, client, self.markup, read_whole), client.rotation
+                )
+            return turned_back(await read_whole(page, client), client.rotation)
+
+        reading = await read_upright(prepared.page, client)
         if prepared.rotation and reading.status is not Status.FAILED and reads_badly(reading):
             page = await asyncio.to_thread(turn_page, prepared.page, -prepared.rotation % 360)
-            unturned = await self._read_whole(page, replace(client, rotation=0), document)
+            unturned = await read_upright(page, replace(client, rotation=0))
             reading.raw = unturned.raw = reading.raw + unturned.raw
             if not reads_badly(unturned):
                 return unturned
@@ -84,7 +94,7 @@ class PageReader:
             parts.append(part)
         reading = Reading.joining(parts)
         await asyncio.to_thread(add_links, page.words, reading.blocks)
-        return turned_back(reading, client.rotation)
+        return reading
 
     async def _read_section(
         self, page: Page, client: PageClient, document: Document | None, *, has_margins: bool

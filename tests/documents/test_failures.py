@@ -69,5 +69,7 @@ def test_a_model_that_does_not_load_ends_the_run(parse, tmp_path, out, monkeypat
 def test_a_page_that_the_planner_fails_on_goes_to_the_model(monkeypatch, caplog):
     fail_when(monkeypatch, prepare, "plan_page", lambda page: True)
     with closing(FileDocument(SAMPLE_PDF, Resolution())) as file:
-        prepared = prepare.prepare_page(file, number=1, turns=True, plans=True, keeps_image=False)
+        prepared = prepare.prepare_page(
+            file, number=1, turns=True, plans=True, finds_scans=True, keeps_image=False
+        )
     assert prepared.regions is None and prepared.page.words and "Traceback" in caplog.text

@@ -42,7 +42,7 @@ class Handler(BaseHTTPRequestHandler):
     def do_POST(self):
         body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
         self.wants_logprobs = body.get("logprobs")
-        image, *texts = body["messages"][-1]["content"]
+        image, *texts = next(each for each in body["messages"] if each["role"] == "user")["content"]
         prompt = texts[0]["text"] if texts else None
         pixels = base64.b64decode(image["image_url"]["url"].partition(",")[2])
         self.server.asked.append(asked := Asked(body, Image.open(io.BytesIO(pixels)), prompt))

@@ -11,7 +11,7 @@ from mmserve.documents.plan.planner import plan_page, plan_regions
 from mmserve.documents.plan.regions import Region
 from mmserve.documents.source.document import PageSource
 from mmserve.documents.source.page import Page, Role
-from mmserve.documents.source.upright import turn_upright
+from mmserve.documents.source.upright import turn_upright, words_speak_for
 
 
 @dataclass(kw_only=True)
@@ -23,6 +23,7 @@ class PreparedPage:
     regions: list[Region] | None  # None if the model reads the page whole
     page: Page | None  # upright; None if the file has said it all
     words: list[FileWord]
+    is_scan: bool
 
 
 def plan_or_none(page: Page) -> list[Region] | None:
@@ -35,7 +36,7 @@ def plan_or_none(page: Page) -> list[Region] | None:
 
 
 def prepare_page(
-    source: PageSource, *, number: int, turns: bool, plans: bool, keeps_image: bool
+    source: PageSource, *, number: int, turns: bool, plans: bool, finds_scans: bool, keeps_image: bool
 ) -> PreparedPage:
     shown = source.render(number)
     page, rotation = turn_upright(shown) if turns or (plans and shown.words) else (shown, 0)
@@ -49,6 +50,7 @@ def prepare_page(
         rotation=rotation,
         regions=regions,
         page=page if needs_model else None,
+        is_scan=finds_scans and regions is None and not page.is_tiny and not words_speak_for(page),
         words=file_words(page) if keeps_image and regions is not None else [],
     )
 

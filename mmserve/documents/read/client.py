@@ -105,17 +105,25 @@ class PageClient:
         prompt: str,
         *,
         prediction: str = "",
+        opening: str = "",
         place: Box = WHOLE_PAGE,
+        contents: str = "",
         find_end: Callable[[str], int | None] = lambda _: None,
         **options: Any,
     ) -> UsableText:
-        """`place` is where the image lies in the view. `find_end` tells where a reply that goes on has said all."""
+        """The reply goes on from `opening`. `find_end` tells where one that runs on has said all.
+
+        `place` is where the image lies in the view, and `contents` describes one that was put together from parts.
+        """
         content: list[dict[str, Any]] = [{"type": "image", "image": image}]
         content += [{"type": "text", "text": prompt}] if prompt else []
         messages: list[dict[str, Any]] = [{"role": "system", "content": self.system}] if self.system else []
         messages.append({"role": "user", "content": content})
+        if opening:
+            messages.append({"role": "assistant", "content": opening})
+            options |= {"continue_final_message": True, "add_generation_prompt": False}
         options = {"temperature": 0, **self.defaults, **options, **self.overrides}
-        name = self.name(name_boxes([place]), image.size, self.system, prompt, options)
+        name = self.name(name_boxes([place]) + contents, image.size, self.system, prompt, options)
         options = {
             "prediction": {"type": "content", "content": prediction} if prediction else None,
             "logprobs": True,

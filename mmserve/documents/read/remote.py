@@ -98,17 +98,20 @@ def with_rank(model: ListedModel, options: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def encode_request(model: ListedModel, messages: Messages, options: Mapping[str, Any]) -> bytes:
-    *earlier, last = messages
-    content = [
-        {"type": "image_url", "image_url": {"url": png_url(part["image"])}}
-        if part["type"] == "image"
-        else part
-        for part in last["content"]
-    ]
+    def encoded(content: str | list[dict[str, Any]]) -> str | list[dict[str, Any]]:
+        if isinstance(content, str):
+            return content
+        return [
+            {"type": "image_url", "image_url": {"url": png_url(part["image"])}}
+            if part["type"] == "image"
+            else part
+            for part in content
+        ]
+
     # Streamed, so that a loop can be stopped early.
     body = {
         "model": model.id,
-        "messages": [*earlier, {**last, "content": content}],
+        "messages": [{**message, "content": encoded(message["content"])} for message in messages],
         "stream": True,
         **options,
     }

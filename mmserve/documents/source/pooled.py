@@ -127,6 +127,15 @@ class PooledDocument:
 Document = ImageDocument | PooledDocument
 
 
+def call_alone(call: Callable[[], T], source: object) -> T:
+    return call()
+
+
+async def run_apart(document: Document, call: Callable[[], T]) -> T:
+    """For work on a page that needs no file, and would hold the GIL that the device thread needs."""
+    return await document.run(partial(call_alone, call))
+
+
 async def render_page(document: Document, number: int) -> Page:
     """Pages count from 1."""
     page: Page = await document.run(methodcaller("render", number))

@@ -25,14 +25,19 @@ def words_hold_most_ink(page: Page) -> bool:
     return bool(2 * np.count_nonzero(edges) <= total)
 
 
+def words_speak_for(page: Page) -> bool:
+    """Whether the page's words are its text, and not a stamp on a scan."""
+    count = sum(len(word.text) for word in page.words if word.role is not Role.WATERMARK)
+    return count >= MIN_CHARACTERS or (count > 0 and words_hold_most_ink(page))
+
+
 def text_rotation(page: Page) -> int:
     """A watermark is no guide, nor is OCR: run on a sideways scan, it writes its nonsense upright."""
     characters: Counter[int] = Counter()
     for word in page.words:
         if word.role is not Role.WATERMARK:
             characters[-word.angle % 360] += len(word.text)
-    words_decide = characters.total() >= MIN_CHARACTERS or (characters and words_hold_most_ink(page))
-    if not words_decide and (seen := detect_rotation(page.image)) is not None:
+    if not words_speak_for(page) and (seen := detect_rotation(page.image)) is not None:
         return seen
     return next((turn for turn, count in characters.items() if count > MIN_MAJORITY * characters.total()), 0)
 

@@ -4,7 +4,7 @@
 
 Each document is also made at ten times that size. `--read auto` pays for draw, plan and an output; `--read model` pays
 for draw, links and an output, here on the plan's own text with its links taken off. The folder holds tiny text
-files. It is parsed once, and then again, unchanged, in this process, so that Python's start does not flatter the ratio.
+files. Its second run, with nothing changed, is timed in this process, so that Python's start does not count.
 """
 
 import argparse
@@ -27,7 +27,13 @@ from pypdf.annotations import Link
 from pypdf.generic import DecodedStreamObject, DictionaryObject, NameObject
 
 from mmserve.cli.main import main as mmserve
+from mmserve.documents.batch.inventory import Inventory
+from mmserve.documents.batch.job import hash_of
+from mmserve.documents.batch.records import DERIVATION_VERSION
+from mmserve.documents.batch.sources import find_documents
+from mmserve.documents.batch.store import open_store
 from mmserve.documents.model import Block, Reading, Source
+from mmserve.documents.options import ParseOptions
 from mmserve.documents.parsed import ParsedDocument, ParsedPage
 from mmserve.documents.plan.planner import plan_page
 from mmserve.documents.render.writers import make_writer
@@ -111,21 +117,46 @@ def run(pages: int, rows: int, columns: int) -> Counter[str]:
         return measure(path, pages * rows * columns)
 
 
+def parse_folder(folder: Path) -> str:
+    with redirect_stderr(io.StringIO()) as said:
+        mmserve(["parse", str(folder / "in"), "-o", str(folder / "out")])
+    return said.getvalue()
+
+
+def make_parsed_folder(folder: Path, num_files: int) -> None:
+    """One file is parsed, and its output and its record are copied for the rest, which spares minutes."""
+    for number in range(num_files):
+        path = folder / "in" / str(number // 100) / f"{number}.txt"
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text("A note.")
+        if not number:
+            parse_folder(folder)
+    sources = find_documents([folder / "in"])
+    with open_store(folder / "out") as store:
+        record = store.written("0/0")
+        inventory = Inventory(store)
+        inputs = inventory.take_in(sources, dict.fromkeys(sources.documents, record.input_digest))
+        settings = ["doctags", None, ParseOptions().request_options]
+        with store.transaction():
+            for known in inputs.values():
+                (markdown := folder / "out" / f"{known.name}.md").parent.mkdir(exist_ok=True)
+                markdown.write_text("A note.\n")
+                recipe = hash_of(known.digest, [settings, "auto", known.source, DERIVATION_VERSION])
+                digests = {f"{known.name}.md": record.digests["0/0.md"]}
+                store.set_written(known.name, replace(record, recipe=recipe, digests=digests))
+        store.mark_reported()
+
+
 def rerun(num_files: int) -> Counter[str]:
     with tempfile.TemporaryDirectory() as folder:
-        for number in range(num_files):
-            path = Path(folder, "in", str(number // 100), f"{number}.txt")
-            path.parent.mkdir(parents=True, exist_ok=True)
-            path.write_text(f"Note {number}.")
-        spent: Counter[str] = Counter()
-        for stage in ("first run, without its children", "second run"):
-            start = time.process_time_ns()
-            with redirect_stderr(io.StringIO()) as said:
-                status = mmserve(["parse", f"{folder}/in", "-o", f"{folder}/out"])
-            spent[stage] = time.process_time_ns() - start
-    if status or f"{num_files} up to date" not in said.getvalue() or "torch" in sys.modules:
-        raise SystemExit(f"the second run did more than check its files: {said.getvalue()[-300:]}")
-    return spent
+        make_parsed_folder(Path(folder), num_files)
+        gc.collect()
+        start = time.process_time_ns()
+        said = parse_folder(Path(folder))
+        spent = time.process_time_ns() - start
+    if f"{num_files} up to date" not in said or "torch" in sys.modules:
+        raise SystemExit(f"the second run did more than check its files: {said[-300:]}")
+    return Counter({"second run": spent})
 
 
 def compare(title: str, small: Counter[str], large: Counter[str]) -> None:
@@ -145,7 +176,7 @@ def main() -> None:
     parser.add_argument("--files", type=int, default=1000, help="0 leaves the folder out")
     args = parser.parse_args()
     if args.files:
-        rerun(1)  # imports and caches
+        rerun(2)  # imports and caches
         compare(f"a folder of {args.files} files", rerun(args.files), rerun(10 * args.files))
     if args.links or args.pages:
         run(1, 3, 2)

@@ -61,6 +61,12 @@ def test_each_part_has_the_caption_every_header_and_its_rows_title(header):
     assert len(found) > 2 and sum(each["text"].count("| 1 | 2 |") for each in found) == 18
 
 
+def test_rows_with_only_a_label_are_no_titles_of_each_other():
+    blank_form = read_table("<ched>a<ched>b<ched>c<nl>" + "<fcel>x<ecel><ecel><nl>" * 30, TOP)
+    counts = [each["text"].count("| x |") for each in chunks([blank_form], size=200)]
+    assert sum(counts) == 30 and len(counts) <= 3
+
+
 def test_a_caption_goes_with_its_own_table_wherever_it_lies():
     def caption(words, top):
         return Block("caption", Box(0.1, top, 0.9, top + 0.02), words)

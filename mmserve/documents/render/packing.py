@@ -74,12 +74,9 @@ class Chunk:
         self.headings: list[Block] = []  # over its body
         self.text = ""
         self.size = 0
+        self.has_body = False
         self._limit = limit
         self._flow = MarkdownFlow()
-
-    @property
-    def has_body(self) -> bool:
-        return any(piece.is_body for piece in reversed(self.pieces))
 
     def add(self, pieces: Sequence[Piece], *, may_pass: bool = False) -> int:
         """By how much the chunk would pass its limit. If it would, it stays as it is."""
@@ -94,6 +91,7 @@ class Chunk:
         if size > self._limit.size and text != self.text and not may_pass:
             return size - self._limit.size
         self.pieces += pieces
+        self.has_body |= any(piece.is_body for piece in pieces)
         self.text, self.size, self._flow = text, size, flow
         return 0
 

@@ -98,7 +98,8 @@ class TableSlicer:
             for row in range(cell.row + 1, min(cell.row + cell.row_span, self.end)):
                 self._from_above[row].append(cell)
         width = num_columns(block.cells)
-        self._titles = [row for row in range(self.start, self.end) if self._is_title(row, width)]
+        lone = {row for row in range(self.start, self.end) if self._is_lone_label(row, width)}
+        self._titles = sorted(row for row in lone if row + 1 not in lone and row + 1 < self.end)
 
     def reach(self, start: int, num_characters: int) -> int:
         return (
@@ -107,9 +108,8 @@ class TableSlicer:
 
     def cut(self, start: int, limit: int) -> int:
         end = min(max(limit, start + 1), self.end)
-        while start + 1 < end < self.end and self._title_over(end - 1) == end - 1:
-            end -= 1
-        return end
+        ends_in_title = start + 1 < end and self._title_over(end - 1) == end - 1
+        return end - ends_in_title
 
     def slice(self, start: int, end: int) -> Block:
         cells = [
@@ -136,7 +136,7 @@ class TableSlicer:
         table = replace(self._block, text=table_text(cells), cells=cells)
         return table if self._is_sparse or not cells else flattened(table, self.start)
 
-    def _is_title(self, row: int, width: int) -> bool:
+    def _is_lone_label(self, row: int, width: int) -> bool:
         """A short label that stands alone in its row, as "Women" over the rows for women."""
         filled = [cell for cell in self._rows[row] if cell.text]
         if len(filled) != 1 or self._from_above[row] or any(cell.row_span > 1 for cell in self._rows[row]):

@@ -24,8 +24,7 @@ def library(request, monkeypatch):
     if EMULATOR:
         found = EmulatedLibrary(EMULATOR, monkeypatch)
         request.addfinalizer(found.process.communicate)
-        if not found.features.is_supported:
-            pytest.exit("this CPU lacks the build's instructions")
+        assert found.features.is_supported
     assert found, "the kernels are not built: install a C compiler, and then the project again"
     monkeypatch.setattr(factory, "usable_libraries", lambda: iter([found]))
     return found

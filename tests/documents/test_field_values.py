@@ -73,6 +73,7 @@ def values(schema, *blocks):
         ),
         (
             "Minutes\nThe board met in the harbour office at 9 on 3 May 2021, and a total of 12 members came to it.\n"
+            "2021 Harbour Report\nA Year Afloat\nTotal berths 40\n"
             "Due date: 4 June 2021\nCompany No: 4471920\nEmail address: clerk@example.org",
             [None, None, None, None],
         ),

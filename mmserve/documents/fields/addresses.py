@@ -169,8 +169,13 @@ def is_address(lines: list[Span]) -> bool:
         and not POSTCODE.match(texts[1], endpos=7)
     ):
         return False
-    has_house = HOUSE.match(text) or (re.search(r"\d", text) and re.search("[,号]", text))
-    return any(map(POSTCODE.search, texts)) or bool(STREET.search(text) and has_house)
+    if sum(map(str.isdecimal, text)) > sum(map(str.isalpha, text)):
+        return False
+    # Four digits may as well be a year.
+    codes = [code[0] for each in texts for code in POSTCODE.finditer(each) if len(code[0]) > 4]
+    has_street = any(STREET.search(each) and re.search(r"\d", text) and "(" not in each for each in texts)
+    is_in_parts = len(texts) > 1 or re.search("[,号]", text)
+    return bool((codes and has_street) or (is_in_parts and (codes or has_street)))
 
 
 @cache

@@ -22,6 +22,7 @@ PERSON = re.compile(r"(?:mr|mrs|ms|miss|dr|herrn?|frau|mme|dhr|attn)\b", re.IGNO
 REGISTRATION = re.compile(r"\((?=[^)]*\d{3})|(?<![^\s(])[^\s(]*\d{5}")
 PREAMBLE = re.compile(r"^(?:[\d-]{5,} |(?:welcome to|thank you for \w+ at)\b\W*)", re.IGNORECASE)
 MAX_NAME_WORDS = 9
+LETTERHEAD_ROWS = 10  # lower on a page, a heading over an address is seldom a name
 MAX_LINES_ABOVE = 6  # from an address up to its name, past slogans and numbers
 
 
@@ -72,7 +73,7 @@ def name_in(span: Span) -> Span | None:
     is_label = (
         all(map(is_known, terms)) or "number" in terms or re.search(r"(?i)details|information|^\(", name.text)
     )
-    is_other = is_prose(name.text) or len(name.text.split()) > MAX_NAME_WORDS or ":" in name.text
+    is_other = is_prose(name.text) or len(name.text.split()) > MAX_NAME_WORDS or re.search("[:©]", name.text)
     return name if re.search(r"[^\W\d_]{2}", name.text) and (legal or not is_label) and not is_other else None
 
 
@@ -95,5 +96,11 @@ def name_above(before: Span) -> list[Span]:
     lines = [before, *(each.whole for each in islice(before.phrase.stack(-1), MAX_LINES_ABOVE))]
     names = list(filter(None, map(name_in, lines)))
     legal = [name for name in reversed(names) if LEGAL_FORM.search(name.text)]
+    if before.phrase.row > LETTERHEAD_ROWS:
+        names = [
+            name
+            for name in names
+            if name.phrase in [line.phrase for line in lines[:2]] and name.phrase.type != "heading"
+        ]
     headings = [name for name in names[:3] if name.phrase.type == "heading"]
     return next(map(with_first_line, [*legal, *headings, *names]), [])

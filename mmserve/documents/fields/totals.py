@@ -9,6 +9,7 @@ from mmserve.documents.fields.terms import terms_of
 from mmserve.documents.fields.wording import Wording
 
 CHANGE = Wording(frozenset({"change"}), "amount")
+MIN_PLAIN_SCORE = 0.8  # of a label that has no words of its own
 MAX_ROUNDING = 0.1
 MAX_AMOUNTS_BEFORE_PAYMENT = 6  # between the total and what was handed over
 STEP = 0.3  # of score, for each piece of evidence; labels that differ by less are as good as each other
@@ -27,6 +28,8 @@ def choose_total(found: list[Found], index: Index, reader: ValueReader) -> Found
             is_final + 3 * is_settled(each) - 2 * (not each.amount) - (not each.is_money)
         )
 
+    # "Total employees 314" is the total of something else.
+    found = [each for each in found if each.is_money or each.score > MIN_PLAIN_SCORE]
     if settled and not any(map(is_settled, found)):
         found = [*found, settled]
     top = max(map(merit, found), default=0)

@@ -131,10 +131,10 @@ class FormSearch:
             term
             for each in phrases
             for label in index.labels_of[each]
-            if len(label.terms) < 4
+            if all(map(is_known, label.terms))
             for term in label.terms
         }
-        is_bill = "total" in terms and {"document", "cash", "change"} & terms
+        is_bill = "total" in terms and ("document" in terms or {"cash", "change"} <= terms)
         top = [each for each in phrases[:3] if is_bill and not index.is_label(each)]
         return [
             name

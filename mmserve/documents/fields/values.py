@@ -70,6 +70,7 @@ def find_dates(text: str) -> list[re.Match[str]]:
     found: list[re.Match[str]] = []
     if not re.search(r"\d\d", text) or PLAIN_NUMBER.fullmatch(text):
         return found
+    text = re.sub("[\xa0\u202f]", " ", text)
     for match in sorted(chain(*(each.finditer(text) for each in DATES)), key=re.Match.start):
         if not (found and match.start() < found[-1].end()) and date_readings(match):
             found.append(match)
@@ -81,7 +82,7 @@ def months() -> dict[str, int]:
     names = {"sept": 9}
     for language in reversed(LANGUAGES):
         for width in "abbreviated", "wide":
-            listed = get_month_names(width, locale=language).items()  # type: ignore[arg-type]
+            listed = get_month_names(width, locale=language).items()
             names |= {fold(without_accents(name)): number for number, name in listed}
     return names
 

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Self, TypeVar
 
+from mmserve.documents.source.scratch import ScratchSpace
 from mmserve.documents.source.worker import Held, Limits, PoolJob, Worker
 from mmserve.errors import EngineStopped
 from mmserve.host.cores import count_cores
@@ -131,3 +132,8 @@ class PagePool(ChildPool):
         limits = Limits(seconds=max_seconds, num_bytes=max_memory_mb * 2**20, idle_bytes=MAX_IDLE_BYTES)
         # One more than any document may take, so that a slow one never holds up the others.
         super().__init__(limits, size=count_cores() + 1, share=count_cores())
+        self.scratch = ScratchSpace()
+
+    def close(self) -> None:
+        super().close()
+        self.scratch.close()

@@ -69,13 +69,11 @@ def memory_folder() -> str | None:
 
 
 class ScratchFolder:
-    """It is deleted when it is closed or dropped, or when the program ends."""
+    """It is deleted when it is closed or dropped, or else with the pool."""
 
-    def __init__(self, *, is_in_memory: bool) -> None:
+    def __init__(self, pool: PagePool, *, is_in_memory: bool) -> None:
         try:
-            self.path = Path(
-                tempfile.mkdtemp(prefix="mmserve-", dir=memory_folder() if is_in_memory else None)
-            )
+            self.path = pool.scratch.new_folder((is_in_memory and memory_folder()) or tempfile.gettempdir())
         except OSError as error:
             raise DocumentError(f"no temporary folder can be made ({error.strerror}); set TMPDIR") from None
         self.close = weakref.finalize(self, shutil.rmtree, self.path, ignore_errors=True)
@@ -173,7 +171,7 @@ async def open_file(
         if file.num_pages == 1 and not file.is_pdf:  # of several pages, a damaged one fails alone
             await pool.run(owner, file.check_pixels, extra_bytes=BYTES_PER_PIXEL * max_pixels)
         return PooledDocument(pool, file, outline, copy)
-    scratch = ScratchFolder(is_in_memory=copy is not None)  # as the file itself is
+    scratch = ScratchFolder(pool, is_in_memory=copy is not None)  # as the file itself is
     try:
         flow = await pool.run(owner, partial(FlowDocument, opening, scratch.path))
     except BaseException:

@@ -3,6 +3,7 @@
 import io
 import json
 import os
+import subprocess
 import sys
 import tempfile
 import threading
@@ -62,7 +63,7 @@ def test_text_needs_no_model_and_reaches_every_output(parse, model, out, scratch
     for ending in ".html", ".docling.json":
         assert "data:image/" in (out / f"a{ending}").read_text()
     assert "North" in (out / "b.chunks.jsonl").read_text()
-    assert not list(scratch.iterdir())
+    assert not list(scratch.glob("*/*"))
 
 
 def test_each_picture_of_print_is_read_once(parse, model, out):
@@ -169,7 +170,7 @@ def encrypted_office():
 async def test_a_refusal_names_its_cause(pool, scratch, name, make, cause):
     with pytest.raises(BadDocument, match=cause):
         await open_document(pool, make(), Resolution(), name=name)
-    assert not list(scratch.iterdir())
+    assert not list(scratch.glob("*/*"))
 
 
 def test_an_archive_that_unpacks_past_the_limit_is_refused_unread():
@@ -204,7 +205,16 @@ async def test_a_converter_is_held_to_the_limits_and_ended(tmp_path, scratch, mo
     wait_until(
         lambda: not psutil.pid_exists(number) or psutil.Process(number).status() == psutil.STATUS_ZOMBIE
     )
-    assert not list(scratch.iterdir())
+    assert not list(scratch.glob("*/*"))
+
+
+def test_a_killed_process_leaves_no_pages_behind(scratch):
+    code = (
+        "import os, sys; from mmserve.documents.source.scratch import ScratchSpace; space = ScratchSpace();"
+        "(space.new_folder(sys.argv[1]) / '1').write_text('private'); os.kill(os.getpid(), 9)"
+    )
+    assert subprocess.run([sys.executable, "-c", code, scratch]).returncode == -9
+    wait_until(lambda: not list(scratch.iterdir()))
 
 
 def open_document_text(body):

@@ -9,6 +9,9 @@ FLAGS = [
     "--headless",
     "--no-sandbox",  # the sandbox cannot start as root, or in most containers
     "--disable-dev-shm-usage",
+    # These only save CPU time.
+    "--disable-gpu",
+    "--disable-features=BackForwardCache,SpareRendererForSitePerProcess",
     "--disable-background-networking",
     "--disable-component-update",
     "--no-proxy-server",

@@ -136,7 +136,7 @@ async function send() {
     if (signal.aborted) return;
     showFailure(failure, file.name);
     isUnsent = failure.code === 401;
-    if (FINAL_REASONS.includes(failure.reason) && shown?.file) setFile(shown.file);
+    if (FINAL_REASONS.includes(failure.reason) && shown) setFile(shown.file);
   }
   stopSending();
 }

@@ -40,7 +40,8 @@ def test_it_asks_for_the_key_and_then_shows_the_model(page, site, tiny_vlm):
     page.wait_for("#error", "refused this API key")
     page.press(f" {KEY}\n")
     page.wait_for("#model", tiny_vlm.name)
-    assert "cpu" in page.find("#device").text.lower() and not page.find("#error").is_displayed()
+    assert page.find("#device").text == site.client.get("/v1/parse").json()["device"]
+    assert not page.find("#error").is_displayed()
 
 
 def test_boxes_lie_on_the_page_and_light_their_blocks(page, site, report):

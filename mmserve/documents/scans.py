@@ -44,9 +44,18 @@ def level_page(page: Page, survey: Survey) -> Page:
 
 
 def trim_of(page: Page, survey: Survey) -> Box:
+    """The print, and enough paper that it is not enlarged past the usual size."""
     width, height = page.image.size
-    side = max(survey.printed.width * width, survey.printed.height * height)
-    return survey.printed.rounded() if side < MAX_TRIMMED_SIDE * max(width, height) else WHOLE_PAGE
+    printed = survey.printed
+    least = TILES_ALONG[0] * TILE_PIXELS * survey.glyph_pixels / GLYPH_PIXELS
+    across, down = printed.width * width, printed.height * height
+    long = max(across, down, least)
+    if long >= MAX_TRIMMED_SIDE * max(width, height):
+        return WHOLE_PAGE
+    wanted = (long, long / 2) if across > down else (long / 2, long)
+    return printed.padded(
+        max(wanted[0] - across, 0) / width / 2, max(wanted[1] - down, 0) / height / 2
+    ).rounded()
 
 
 def with_tiles_for(page: Page, survey: Survey, client: PageClient) -> PageClient:

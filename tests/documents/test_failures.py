@@ -22,10 +22,10 @@ TOO_DEEP = RecursionError("too deep")
 def fail_when(monkeypatch, owner, name, is_bad, error=TOO_DEEP):
     original = getattr(owner, name)
 
-    def call(*args):
+    def call(*args, **keywords):
         if is_bad(*args):
             raise error
-        return original(*args)
+        return original(*args, **keywords)
 
     monkeypatch.setattr(owner, name, call)
 

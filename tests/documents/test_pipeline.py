@@ -16,7 +16,7 @@ class Reader:
     options = ParseOptions()
     markup = DOCTAGS
 
-    async def read(self, prepared, transcript, document):
+    async def read(self, prepared, transcript, document, *, reads_file):
         return await self.read_page(prepared.page)
 
 

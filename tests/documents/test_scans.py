@@ -6,7 +6,7 @@ import subprocess
 from pathlib import Path
 
 import pytest
-from PIL import Image
+from PIL import Image, ImageOps
 
 from mmserve.documents.boxes import Box, enclosing
 from mmserve.documents.confidence import WORD
@@ -157,13 +157,20 @@ def test_labels_and_amounts_that_were_read_as_columns_become_lines(replay):
     assert texts(replay(saved(image), reply))[1:] == LINES[7:10]
 
 
-def test_wide_margins_are_trimmed_and_large_print_takes_fewer_tiles(replay, model):
-    image, boxes = draw_lines(PROSE, (1700, 2000), left=500, top=1000)
-    whole = element("text", " ".join(PROSE), (0, 0, 500, 500))
-    outcome = replay(saved(image), f"<doctag>{whole}</doctag>")
+def test_wide_margins_are_trimmed_and_large_print_takes_fewer_tiles(parse, model, out):
+    image, boxes = draw_lines(PROSE, (2200, 2400), left=700, top=1200)
+
+    def read(asked):
+        left, top, right, bottom = ImageOps.invert(asked.image).getbbox()
+        width, height = asked.image.size
+        return page((" ".join(PROSE), [(left / width, top / height, right / width, bottom / height)]))
+
+    model.script = read
+    assert parse(saved(image), "--json") == 0
     [asked] = model.asked
-    assert asked.image.width < 1200 and asked.body["mm_processor_kwargs"]["size"]["longest_edge"] == 1536
-    assert outcome.blocks[0]["box"] == pytest.approx(enclosing(boxes), abs=0.05)
+    assert asked.image.width < 1600 and asked.body["mm_processor_kwargs"]["size"]["longest_edge"] == 1536
+    [block] = json.loads((out / "scan.json").read_text())["pages"][0]["blocks"]
+    assert block["box"] == pytest.approx(enclosing(boxes), abs=0.005)
 
 
 @pytest.mark.parametrize(
@@ -196,8 +203,8 @@ def rated(text, confidence):
     [
         ([("Total RM9.50 SR", 0.5)], "Total RM 9.50 SR", []),
         ([("Total RM 9.80 SR", 0.9)], "Total RM 9.80 SR", ["9.80"]),
-        ([("Total RM 9.80 SR", 0.4)], "Total RM 9.50 SR", ["9.50"]),
-        ([("Totals RM 9.50 SR", 0.9)] * 2, "Totals RM 9.50 SR", []),
+        ([("Total RM 9.80 SR", 0.55)], "Total RM 9.50 SR", ["9.50"]),
+        ([("Totals RM 9.50 SR", 0.5)] * 2, "Totals RM 9.50 SR", ["Totals"]),
         (
             [("Total RM 9.50 SR and much that is invented", 0.9)],
             "Total RM 9.50 SR",
@@ -206,7 +213,7 @@ def rated(text, confidence):
     ],
 )
 def test_votes(others, text, marked):
-    voted = vote(rated("Total RM 9.50 SR", 0.5), [rated(*other) for other in others])
+    voted = vote(rated("Total RM 9.50 SR", 0.6), [rated(*other) for other in others])
     assert (voted.text, [voted.text[word.start : word.end] for word in voted.unsure]) == (text, marked)
 
 

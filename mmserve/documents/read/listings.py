@@ -29,9 +29,9 @@ MIN_TILES, MAX_TILES = 2, 4
 BLUR_PIXELS = 0.8
 MIN_WIDENING, MAX_WIDENING = 0.75, 1.5  # of the type's own shape; a line that would be narrower is broken
 ROW = re.compile(r"[^\n]*\S[^\n]*")
-# The reply has ended, or has gone astray: blank lines, an endless line, or the same line again and again.
+# The reply has ended, or has gone astray: markup, blank lines, an endless line, or the same line again and again.
 END = re.compile(
-    r"</(?:code|doctag)>|\s{40}|\n{6}|^[^\n]{120}|^([^\n]*\S[^\n]*\n)\s*(?:\1\s*){3}", re.MULTILINE
+    r"</code>|</?doctag>|<loc_|\s{40}|\n{6}|^[^\n]{120}|^([^\n]*\S[^\n]*\n)\s*(?:\1\s*){3}", re.MULTILINE
 )
 SPARE_ROWS = 1
 # The costs of pairing a reply's rows with the sheet's, beside the logarithm of their lengths' ratio.

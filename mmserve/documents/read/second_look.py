@@ -4,16 +4,19 @@ from itertools import groupby
 
 from msgspec.structs import replace
 
+from mmserve.documents.boxes import enclosing
 from mmserve.documents.findings import Finding, Kind
 from mmserve.documents.model import Block, Reading, Source
 from mmserve.documents.read.client import PageClient
 from mmserve.documents.read.lines import WIDE, WIDE_LARGE, Line, Look, read_lines
+from mmserve.documents.source.scan.cutouts import Cutout
 from mmserve.documents.spans import concatenated, excerpt, spaced
 from mmserve.documents.verify.audit import MIN_CONFIDENCE, MIN_LOST_WORDS, Audit, Passage, is_echo, num_words
 from mmserve.documents.verify.order import insert_blocks
 from mmserve.documents.verify.votes import mean_confidence, vote
 
 LOOKS = Look(WIDE_LARGE), Look(WIDE)
+MIN_COVERED = 0.5  # of the box of unread print, which has paper around it
 MIN_NEW_CONFIDENCE = 0.7  # the mean of text that only a second look has read
 
 
@@ -55,6 +58,15 @@ def with_lost_lines(block: Block, passage: Passage, lines: list[Line]) -> tuple[
     return block, [Finding(Kind.UNREAD_PRINT, block.box)]
 
 
+def is_made_up_for(finding: Finding, strays: list[Cutout], new: list[Block]) -> bool:
+    """Whether it is about unread print whose lines have now all been read."""
+    if finding.kind is not Kind.UNREAD_PRINT or not finding.box:
+        return False
+    boxes = {line.box for line in strays if finding.box.holds_centre_of(line.box)}
+    is_covered = bool(boxes) and enclosing(boxes).shared_area(finding.box) > MIN_COVERED * finding.box.area
+    return is_covered and boxes <= {block.box for block in new}
+
+
 async def look_again(reading: Reading, audit: Audit, client: PageClient | None) -> None:
     """Without a client, a loss is only flagged."""
     passages = [(passage, [Line(cutout) for cutout in passage.lines]) for passage in audit.passages]
@@ -77,5 +89,6 @@ async def look_again(reading: Reading, audit: Audit, client: PageClient | None) 
             blocks[passage.index] = with_doubts_settled(blocks[passage.index], passage, lines)
     read = [replace(line.voted(), source=Source.REREAD) for line in strays if line.readings]
     new = [each for each in read if mean_confidence(each) >= MIN_NEW_CONFIDENCE and not is_echo(each, blocks)]
+    reading.findings = [each for each in reading.findings if not is_made_up_for(each, audit.strays, new)]
     reading.findings += [Finding(Kind.READ_AGAIN, block.box) for block in new]
     reading.blocks = insert_blocks(blocks, new)

@@ -3,6 +3,7 @@
 The pool's children run this.
 """
 
+import re
 from dataclasses import dataclass, field
 
 from PIL.Image import Image
@@ -27,6 +28,7 @@ MIN_LOST_SHARE = 0.6
 MISCOUNT = 0.03
 MIN_LOST_WORDS = 3
 MAX_HYPHEN_HEIGHT = 0.35  # of its line, and of twice its own width
+FALSE_SPACE = re.compile(r"1\d|\d[.,:]\d")  # a narrow glyph on a digit's width
 CJK_PITCH = 1.1  # in glyph heights
 MIN_STRAY_GLYPHS = 8
 STRAY_HEIGHTS = 0.7, 2  # in glyph heights
@@ -69,7 +71,9 @@ def count_ink(marks: Marks, lines: list[InkLine], text: str) -> int:
     if is_cjk(text):
         phrases = [phrase for line in lines for phrase in line.phrases]
         return round(sum((each.right - each.left) / each.height for each in phrases) / CJK_PITCH**2)
-    return sum(len(line.words) - ends_in_hyphen(marks, line) for line in lines)
+    return sum(len(line.words) - ends_in_hyphen(marks, line) for line in lines) - len(
+        FALSE_SPACE.findall(text)
+    )
 
 
 def doubted_lines(image: Image, block: Block, lines: list[InkLine]) -> dict[int, range]:

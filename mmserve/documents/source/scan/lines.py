@@ -252,7 +252,8 @@ def lines_of(marks: Marks, box: Box = WHOLE_PAGE, *, outside: Sequence[Box] = ()
     for phrase in phrases:
         phrase.marks = phrase.marks[np.argsort(marks.edges[phrase.marks, 0])]
     gaps = np.concatenate([[0, 1], *(gaps_in(marks, phrase).clip(0, 1) for phrase in phrases)])
-    space = float(np.clip(split_point(gaps), *SPACE_RANGE))
+    is_space = gaps > split_point(gaps)
+    space = float(np.clip((gaps[is_space].mean() + gaps[~is_space].mean()) / 2, *SPACE_RANGE))
     return [make_line(marks, row, space) for row in rows]
 
 

@@ -74,7 +74,7 @@ class FormSearch:
         page = self._index.first_page
         headings = [each for each in page if each.type == "heading" and each.row < HEAD_ROWS]
         top = max(headings, key=lambda each: round(each.frame.height, 3), default=None)
-        return top and reader.text([each.whole for each in page if each.block == top.block])
+        return reader.text([each.whole for each in page if each.block == top.block]) if top else None
 
     def _own_date(self, reader: ValueReader) -> Found | None:
         """The first that no label gives to something else."""

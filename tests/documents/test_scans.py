@@ -131,7 +131,7 @@ def test_a_receipt_is_read_as_a_page_where_listings_fail(parse, model, out, answ
 def test_a_line_lost_inside_a_paragraph_is_found_and_read(replay):
     image, boxes = draw_prose()
     first = page((" ".join(PROSE[:2] + PROSE[3:]), boxes))
-    outcome = replay(saved(image), first, listing(PROSE))
+    outcome = replay(saved(image), first, listing(PROSE[::3] + PROSE[1::3] + PROSE[2::3]))
     assert (texts(outcome), kinds(outcome)) == ([" ".join(PROSE)], ["read_again"])
 
 

@@ -30,6 +30,9 @@ MIN_ROWS = 10  # on a sheet; with fewer the model invents, so neighbours are add
 class Look(NamedTuple):
     setting: Setting
     min_confidence: float = 0
+    # The model runs the lines of a paragraph together, unless they are out of order.
+    stride: int = 1
+    max_rows: int = 100  # on a sheet; among a few, it cannot jump from one repeat to the next
 
 
 @dataclass(eq=False)
@@ -75,28 +78,30 @@ async def read_sheet(rows: list[Row], setting: Setting, client: PageClient) -> d
     return await asyncio.to_thread(listings.pair_rows, rows, read)
 
 
-def choose_rows(doubted: list[Line], lines: list[Line], setting: Setting) -> dict[Line, list[Row]]:
+def choose_rows(doubted: list[Line], lines: list[Line], look: Look) -> dict[Line, list[Row]]:
     """In their order on the sheet. A model that stumbles seldom recovers, so what may trip it goes last."""
+    setting = look.setting
     scale = listings.scale_across([line.cutout for line in lines], setting)
     places = {at for at, line in enumerate(lines) if line in doubted}
     chosen: dict[int, list[Row]] = {}
     for at in sorted(range(len(lines)), key=lambda at: min(abs(at - place) for place in places)):
-        if at in places or sum(map(len, chosen.values())) < MIN_ROWS:
+        if at in places or sum(map(len, chosen.values())) < min(MIN_ROWS, look.max_rows):
             chosen[at] = rows = listings.set_rows(lines[at].cutout, setting, scale)
             if len(rows) == 1 and lines[at].is_read:
                 rows[0].expected = lines[at].voted().text
 
-    def risk(at: int) -> tuple[bool, int]:
-        return lines[at].has_tripped or lines[at].cutout.is_odd or lines[at].cutout.may_be_dirt, at
+    def risk(at: int) -> tuple[bool, int, int]:
+        line = lines[at]
+        return line.has_tripped or line.cutout.is_odd or line.cutout.may_be_dirt, at % look.stride, at
 
     return {lines[at]: chosen[at] for at in sorted(chosen, key=risk)}
 
 
-async def look_at(doubted: list[Line], lines: list[Line], setting: Setting, client: PageClient) -> None:
-    chosen = await asyncio.to_thread(choose_rows, doubted, lines, setting)
-    parts = listings.share_out([row for rows in chosen.values() for row in rows], setting)
+async def look_at(doubted: list[Line], lines: list[Line], look: Look, client: PageClient) -> None:
+    chosen = await asyncio.to_thread(choose_rows, doubted, lines, look)
+    parts = listings.share_out([row for rows in chosen.values() for row in rows], look.setting, look.max_rows)
     async with task_group() as group:
-        sheets = [group.create_task(read_sheet(part, setting, client)) for part in parts]
+        sheets = [group.create_task(read_sheet(part, look.setting, client)) for part in parts]
     paired = {row: found for sheet in sheets for row, found in sheet.result().items()}
     for line, rows in chosen.items():
         if all(row in paired for row in rows):
@@ -113,9 +118,9 @@ async def read_lines(
 
     A line gets a look if no reading fits its ink yet, or if a word has less than the look's confidence.
     """
-    for number, (setting, min_confidence) in enumerate(looks):
-        if doubted := [line for line in wanted if not number or line.needs_look(min_confidence)]:
-            await look_at(doubted, lines, setting, client)
+    for number, look in enumerate(looks):
+        if doubted := [line for line in wanted if not number or line.needs_look(look.min_confidence)]:
+            await look_at(doubted, lines, look, client)
         if client.attempt.failures or client.attempt.cuts:
             return False
     return True

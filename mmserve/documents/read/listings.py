@@ -92,9 +92,9 @@ def set_rows(line: Cutout, setting: Setting, scale: float) -> list[Row]:
     return rows
 
 
-def share_out(rows: list[Row], setting: Setting) -> list[list[Row]]:
+def share_out(rows: list[Row], setting: Setting, max_rows: int) -> list[list[Row]]:
     """Evenly, over the fewest sheets."""
-    capacity = MAX_TILES // setting.columns * setting.rows_per_tile - BLANK_ROWS
+    capacity = min(MAX_TILES // setting.columns * setting.rows_per_tile - BLANK_ROWS, max_rows)
     size = math.ceil(len(rows) / math.ceil(len(rows) / capacity))
     return [rows[start : start + size] for start in range(0, len(rows), size)]
 

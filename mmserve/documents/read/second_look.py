@@ -15,7 +15,7 @@ from mmserve.documents.verify.audit import MIN_CONFIDENCE, MIN_LOST_WORDS, Audit
 from mmserve.documents.verify.order import insert_blocks
 from mmserve.documents.verify.votes import mean_confidence, vote
 
-LOOKS = Look(WIDE_LARGE), Look(WIDE)
+LOOKS = Look(WIDE_LARGE, stride=3, max_rows=14), Look(WIDE, stride=2, max_rows=3)
 MIN_COVERED = 0.5  # of the box of unread print, which has paper around it
 MIN_NEW_CONFIDENCE = 0.7  # the mean of text that only a second look has read
 

@@ -31,6 +31,10 @@ SETTINGS = {
 }
 
 
+class NeedsFolder(Exception):
+    """LibreOffice works only on files that have names. No other format needs a folder, so none is made unasked."""
+
+
 def write_profile(folder: Path) -> None:
     """A profile of its own also keeps it apart from any LibreOffice that the user has open."""
     items = "".join(
@@ -44,13 +48,15 @@ def write_profile(folder: Path) -> None:
     )
 
 
-def convert(data: bytes, kind: Format, scratch: Path) -> tuple[Format, bytes]:
+def convert(data: bytes, kind: Format, scratch: Path | None) -> tuple[Format, bytes]:
     result, ending, package = CONVERSIONS[kind]
     if not (program := shutil.which("soffice") or shutil.which("libreoffice")):
         raise BadDocument(
             f"reading this {kind} needs LibreOffice; install it (on Debian, {package}), or save the file as .{ending}",
             Fault.UNSUPPORTED,
         )
+    if scratch is None:
+        raise NeedsFolder
     with tempfile.TemporaryDirectory(dir=scratch) as name:
         folder = Path(name)
         write_profile(folder / "profile")

@@ -5,7 +5,7 @@ from pathlib import Path
 from mmserve.documents.formats.content import Content
 from mmserve.documents.formats.endings import Format, format_by_ending
 from mmserve.documents.formats.identify import identify
-from mmserve.documents.formats.libreoffice import CONVERSIONS, convert
+from mmserve.documents.formats.libreoffice import CONVERSIONS, NeedsFolder, convert
 from mmserve.errors import BadDocument, DocumentError
 
 MAX_REASON_CHARS = 120
@@ -52,15 +52,15 @@ def read_as(data: bytes, kind: Format) -> Content:
     return read_text(data, kind)
 
 
-def read_content(data: bytes, name: str, scratch: Path) -> Content:
-    """It has at least one page. Raises `BadDocument`."""
+def read_content(data: bytes, name: str, scratch: Path | None = None) -> Content:
+    """It has at least one page. Raises `BadDocument` or `NeedsFolder`."""
     kind = format_by_ending(name)
     try:
         kind = identify(data, name)
         if kind in CONVERSIONS:
             kind, data = convert(data, kind, scratch)
         content = read_as(data, kind)
-    except (DocumentError, MemoryError):
+    except (DocumentError, MemoryError, NeedsFolder):
         raise
     except ImportError as error:
         raise DocumentError(f"reading it needs the package {error.name}; install mmserve again") from error

@@ -1,7 +1,6 @@
 """A searchable PDF, as the event loop sees it: the work is done in the document's children."""
 
 import asyncio
-import os
 import pickle
 import tempfile
 from collections.abc import AsyncIterator, Callable, Iterator
@@ -20,7 +19,8 @@ from mmserve.documents.searchable.layer import Layer
 from mmserve.documents.searchable.pictures import Album, Picture, picture_of
 from mmserve.documents.searchable.words import is_enough, page_layer
 from mmserve.documents.source.document import FileDocument, PageSource
-from mmserve.documents.source.pooled import Document, ImageDocument, PooledDocument, nameless_file
+from mmserve.documents.source.nameless import nameless_file, no_room, shared_path
+from mmserve.documents.source.pooled import Document, ImageDocument, PooledDocument
 from mmserve.errors import BadDocument, DocumentError, Fault
 from mmserve.host.cores import count_cores
 
@@ -35,14 +35,7 @@ def scratch_file(*, is_in_memory: bool) -> Iterator[BinaryIO]:
         with nameless_file() if is_in_memory else tempfile.TemporaryFile() as file:
             yield file
     except OSError as error:
-        raise DocumentError(
-            f"a temporary file cannot be written ({error.strerror or error}); make room, or set TMPDIR"
-        ) from None
-
-
-def shared_path(file: BinaryIO) -> Path:
-    """Where a child finds a file that has no name."""
-    return Path(f"/proc/{os.getpid()}/fd/{file.fileno()}")
+        raise no_room(error) from None
 
 
 def check(file: FileDocument) -> None:
@@ -86,7 +79,7 @@ class SearchablePdf:
     @classmethod
     async def start(cls, document: Document) -> Self:
         """Raises `DocumentError`, with the reason why this document can have none."""
-        if isinstance(document, PooledDocument) and not isinstance(document.file, FileDocument):
+        if isinstance(document, PooledDocument) and document.flows:
             raise BadDocument(
                 "only a PDF or an image has pages to lay text over; this file's text can be searched as it is",
                 Fault.UNSUPPORTED,

@@ -2,10 +2,7 @@
 
 import asyncio
 import io
-import os
 import shutil
-import tempfile
-import weakref
 from collections.abc import Callable
 from functools import partial
 from operator import methodcaller
@@ -21,17 +18,15 @@ from mmserve.documents.source.document import (
     as_document_errors,
     image_page,
 )
-from mmserve.documents.source.flow import FlowDocument, Opening, open_drawn
+from mmserve.documents.source.flow import FlowDocument, Opening, open_drawn, read_flow
+from mmserve.documents.source.nameless import nameless_copy, nameless_file, shared_path
 from mmserve.documents.source.page import Page
 from mmserve.documents.source.pdf import Bookmark
 from mmserve.documents.source.pool import PagePool
-from mmserve.errors import DocumentError
 from mmserve_vision.images import MAX_PIXELS
 
 # An image is bounded by its pixels already. Turning it and flattening its transparency take several copies.
 BYTES_PER_PIXEL = 16
-MEMORY_FOLDER = "/dev/shm"
-MIN_FREE_BYTES = 2**30
 T = TypeVar("T")
 
 
@@ -62,23 +57,6 @@ class ImageDocument:
         pass
 
 
-def memory_folder() -> str | None:
-    """None if it has too little room, as in a container by default."""
-    is_usable = os.access(MEMORY_FOLDER, os.W_OK) and shutil.disk_usage(MEMORY_FOLDER).free >= MIN_FREE_BYTES
-    return MEMORY_FOLDER if is_usable else None
-
-
-class ScratchFolder:
-    """It is deleted when it is closed or dropped, or else with the pool."""
-
-    def __init__(self, pool: PagePool, *, is_in_memory: bool) -> None:
-        try:
-            self.path = pool.scratch.new_folder((is_in_memory and memory_folder()) or tempfile.gettempdir())
-        except OSError as error:
-            raise DocumentError(f"no temporary folder can be made ({error.strerror}); set TMPDIR") from None
-        self.close = weakref.finalize(self, shutil.rmtree, self.path, ignore_errors=True)
-
-
 class PooledDocument:
     """A file that only the pool's children read."""
 
@@ -87,13 +65,17 @@ class PooledDocument:
         pool: PagePool,
         file: FileDocument | FlowDocument,
         outline: list[Bookmark],
-        copy: BinaryIO | ScratchFolder | None,
+        copy: BinaryIO | None,
     ) -> None:
         self.file = file
         self.num_pages = file.num_pages
         self.outline = outline
         self._pool = pool
         self._copy = copy
+
+    @property
+    def flows(self) -> bool:
+        return isinstance(self.file, FlowDocument)
 
     def is_drawn(self, number: int) -> bool:
         """False for a page whose text flows, which has no image."""
@@ -140,13 +122,6 @@ async def render_page(document: Document, number: int) -> Page:
     return page
 
 
-def nameless_file() -> BinaryIO:
-    """It ends with this process, however that ends."""
-    if hasattr(os, "memfd_create"):  # conda's Pythons lack it
-        return open(os.memfd_create("document"), "w+b")
-    return tempfile.TemporaryFile()
-
-
 async def open_file(
     pool: PagePool,
     path: Path,
@@ -171,15 +146,16 @@ async def open_file(
         if file.num_pages == 1 and not file.is_pdf:  # of several pages, a damaged one fails alone
             await pool.run(owner, file.check_pixels, extra_bytes=BYTES_PER_PIXEL * max_pixels)
         return PooledDocument(pool, file, outline, copy)
-    scratch = ScratchFolder(pool, is_in_memory=copy is not None)  # as the file itself is
-    try:
-        flow = await pool.run(owner, partial(FlowDocument, opening, scratch.path))
-    except BaseException:
-        scratch.close()
-        raise
+    if not (read := await pool.run(owner, partial(read_flow, opening, None))):
+        with pool.scratch.folder(is_in_memory=copy is not None) as scratch:  # as the file itself is
+            read = await pool.run(owner, partial(read_flow, opening, scratch))
+    assert read
+    flow, parts = read
     if copy:
         copy.close()
-    return PooledDocument(pool, flow, [], scratch)
+    copy = await asyncio.to_thread(nameless_copy, parts)
+    flow.path = shared_path(copy)
+    return PooledDocument(pool, flow, [], copy)
 
 
 async def open_document(
@@ -208,7 +184,7 @@ async def open_document(
             shutil.copyfileobj, io.BytesIO(source) if isinstance(source, bytes) else source, copy
         )
         copy.flush()
-        return await open_path(Path(f"/proc/{os.getpid()}/fd/{copy.fileno()}"), copy=copy)
+        return await open_path(shared_path(copy), copy=copy)
     except BaseException:
         copy.close()
         raise

@@ -18,7 +18,7 @@ from tests.support.samples import image_bytes
 
 
 def pages(data, name):
-    return read_content(data, name, Path("/nonexistent")).pages
+    return read_content(data, name).pages
 
 
 def markdown(data, name):

@@ -23,7 +23,7 @@ from mmserve.documents.formats.read import read_content
 from mmserve.documents.plan.pictures import shows_print
 from mmserve.documents.source.document import FileDocument, Resolution
 from mmserve.documents.source.pool import PagePool
-from mmserve.documents.source.pooled import open_document
+from mmserve.documents.source.pooled import open_document, render_page
 from mmserve.errors import BadDocument, Fault
 from tests.documents.flow.files import edited, mail, photo, printed, run, saved, word, workbook
 from tests.documents.pdfs import doctag, prose, write_pdf
@@ -63,7 +63,7 @@ def test_text_needs_no_model_and_reaches_every_output(parse, model, out, scratch
     for ending in ".html", ".docling.json":
         assert "data:image/" in (out / f"a{ending}").read_text()
     assert "North" in (out / "b.chunks.jsonl").read_text()
-    assert not list(scratch.glob("*/*"))
+    assert not list(scratch.iterdir())
 
 
 def test_each_picture_of_print_is_read_once(parse, model, out):
@@ -122,6 +122,15 @@ def test_a_mail_is_followed_by_its_attachments(parse, model, out, tmp_path):
     assert "broken.docx (it is a damaged Word file" in problem
 
 
+async def test_a_mail_that_came_as_bytes_needs_no_folder(pool, monkeypatch):
+    monkeypatch.setattr(pool, "scratch", None)
+    scans = {f"scan{shade}_png": image_bytes(Image.new("L", (50, 100), shade)) for shade in (7, 9)}
+    data = mail("Fees", "Paid.", **scans).as_bytes()
+    with closing(await open_document(pool, data, Resolution(), name="a.eml")) as document:
+        assert (await document.reading(1)).blocks[-1].text == "Paid."
+        assert [(await render_page(document, n)).image.getpixel((0, 0))[0] for n in (2, 3, 2)] == [7, 9, 7]
+
+
 def archive(**members):
     with zipfile.ZipFile(file := io.BytesIO(), "w") as made:
         for name, member in members.items():
@@ -170,7 +179,7 @@ def encrypted_office():
 async def test_a_refusal_names_its_cause(pool, scratch, name, make, cause):
     with pytest.raises(BadDocument, match=cause):
         await open_document(pool, make(), Resolution(), name=name)
-    assert not list(scratch.glob("*/*"))
+    assert not list(scratch.iterdir())
 
 
 def test_an_archive_that_unpacks_past_the_limit_is_refused_unread():
@@ -178,14 +187,14 @@ def test_an_archive_that_unpacks_past_the_limit_is_refused_unread():
     size = data.rindex(b"PK\1\2") + 24  # in the directory, of the last member
     data[size : size + 4] = (identify.MAX_UNPACKED_BYTES + 1).to_bytes(4, "little")
     with pytest.raises(BadDocument, match="unpacks to more than 512 MiB") as caught:
-        read_content(bytes(data), "a.docx", Path())
+        read_content(bytes(data), "a.docx")
     assert caught.value.fault is Fault.TOO_LARGE
 
 
 def test_what_is_not_installed_is_named(monkeypatch):
     monkeypatch.setenv("PATH", "")
     with pytest.raises(BadDocument, match=r"needs LibreOffice.*libreoffice-writer"):
-        read_content(b"{\\rtf1 a}", "a.doc", Path())
+        read_content(b"{\\rtf1 a}", "a.doc")
     monkeypatch.setitem(sys.modules, "pi_heif", None)
     with pytest.raises(BadDocument, match=r"HEIC.*\[heic\]"):
         FileDocument(HEIC, Resolution())

@@ -47,7 +47,7 @@ def test_an_open_quotation_is_named():
 
 def test_an_assumed_code_page_is_reported():
     text = "姓名,城市\n张三,北京\n李四,上海"
-    assumed, certain = (read_content(text.encode(each), "a.csv", Path()) for each in ("gbk", "utf-8"))
+    assumed, certain = (read_content(text.encode(each), "a.csv") for each in ("gbk", "utf-8"))
     assert assumed.pages == certain.pages
     assert [each.kind for each in assumed.findings] == [Kind.ENCODING_ASSUMED]
     assert not certain.findings
@@ -104,7 +104,7 @@ def test_a_mail_gives_its_richest_body_once_and_its_pictures():
         params={"charset": "iso-8859-1"},
     )
     message.get_payload()[1].add_related(photo(), "image", "jpeg", cid="<a>")
-    content = read_content(message.as_bytes(), "a.eml", Path())
+    content = read_content(message.as_bytes(), "a.eml")
     assert [block.text for block in content.pages[0]] == [
         "Gebühr",
         "From: ann@example.org",

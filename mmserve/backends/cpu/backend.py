@@ -12,12 +12,13 @@ from mmserve.backends.cpu.attention import CompiledCache, segment_attention
 from mmserve.backends.cpu.decode import DecodeCompiler
 from mmserve.backends.cpu.layers import Embedding, FusedNorm, PackedLinear, Products
 from mmserve.backends.cpu.library import Library, pointer
-from mmserve.backends.cpu.memory import Memory, return_freed_memory
+from mmserve.backends.cpu.memory import Memory
 from mmserve.backends.cpu.recurrent import CompiledRecurrentCache
 from mmserve.backends.group import ALONE, Group
 from mmserve.backends.portable import PortableBackend
 from mmserve.backends.recurrent import RecurrentCache, RecurrentShape
 from mmserve.backends.step import Caches, DecoderParts, SamplerBuffers, StepCompiler, SummingLayer
+from mmserve.host.heap import return_freed_memory
 from mmserve_vision.kernels import Activation, Layer, Norm
 
 
@@ -96,7 +97,7 @@ class CpuBackend(PortableBackend):
         return torch.from_numpy(np.sort(unsorted, axis=-1)).flip(-1)
 
     def new_cache(self, shape: CacheShape, num_blocks: int) -> KVCache:
-        return_freed_memory()
+        return_freed_memory()  # packing the weights leaves holes
         return CompiledCache(self._library, shape, num_blocks)
 
     def new_recurrent_cache(self, shape: RecurrentShape, max_rows: int, max_width: int) -> RecurrentCache:

@@ -1,6 +1,5 @@
 """Where the C kernels' weights and scratch space live."""
 
-import ctypes
 import math
 from collections.abc import Sequence
 
@@ -18,12 +17,6 @@ def untouched_zeros(shape: Sequence[int], dtype: torch.dtype = torch.float32) ->
     data = torch.from_numpy(np.zeros(size + CACHE_LINE_BYTES, np.uint8))
     start = -data.data_ptr() % CACHE_LINE_BYTES
     return torch.from_numpy(data.numpy()[start : start + size]).view(dtype).view(*shape)
-
-
-def return_freed_memory() -> None:
-    """Packing the weights leaves holes in the heap, which glibc keeps unless it is asked."""
-    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
-        trim(0)
 
 
 class Memory:

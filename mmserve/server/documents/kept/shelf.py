@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Generic, TypeVar
 
-from mmserve.backends.cpu.memory import return_freed_memory
+from mmserve.host.heap import return_freed_memory
 from mmserve.server.replies import Refusal
 from mmserve.server.settings import ServerConfig
 

@@ -11,6 +11,7 @@ from pathlib import Path
 
 import msgspec
 
+from mmserve.documents.batch.journal import write_ahead_log
 from mmserve.documents.batch.manifest import LEFT_BEHIND, Change, listed_outputs
 from mmserve.documents.batch.migrations import files_of, migrate
 from mmserve.documents.batch.records import (
@@ -121,6 +122,7 @@ class Store:
         with self._db:
             deleted = self._db.executemany("DELETE FROM replies WHERE key = ?", [[key] for key in unwanted])
         self._db.execute("VACUUM")
+        self._db.execute("PRAGMA wal_checkpoint(TRUNCATE)")  # only then does the file shrink
         return max(deleted.rowcount, 0)
 
     def relative(self, path: Path) -> str:
@@ -272,7 +274,9 @@ def open_store(folder: Path) -> Iterator[Store]:
             with suppress(PermissionError):  # some file systems have no modes
                 path.parent.chmod(0o700)
                 path.chmod(0o600)
-            yield Store(folder, connection)
+            store = Store(folder, connection)  # first, since a migration goes by the file's time
+            with write_ahead_log(connection, path.parent):
+                yield store
     except sqlite3.Error as error:
         if is_damage(error):
             raise DocumentError(

@@ -4,16 +4,21 @@ import hashlib
 import json
 import os
 import shutil
+import sqlite3
+from contextlib import closing
 from pathlib import Path
+from types import SimpleNamespace
 
 import docx
+import psutil
 import pytest
 
-from mmserve.documents.batch import run
+from mmserve.documents.batch import run, store
 from mmserve.documents.batch.manifest import MANIFEST
 from tests.documents.pdfs import CASES
 from tests.documents.test_migrations import restore  # noqa: F401
 from tests.documents.test_outputs import contents, with_figure
+from tests.server.documents.test_safety import open_documents
 from tests.support.scripted import name_the_shade, save_pages
 
 
@@ -249,3 +254,38 @@ def test_inputs_of_one_stem_lie_among_their_outputs(parse, model, tmp_path):
     assert written["report.docx.md"] == b"From Word.\n" and "report-2.ocr.pdf" in written
     assert parse("copy", "--read", "auto") == 0
     assert sorted(contents(tmp_path / "out")) == ["notes.md", "report.docx.md", "report.md", "report.md.md"]
+
+
+def test_only_a_few_text_files_are_open_at_a_time(parse, out, monkeypatch):
+    def note(path, *arguments):
+        counts.append(len(open_documents()))
+
+    counts = []
+    monkeypatch.setattr(run, "MAX_OPEN_FLOWS", 2)
+    monkeypatch.setattr(run.ProgressReporter, "written", note)
+    for number in range(7):
+        Path(f"{number}.txt").write_text(f"Berth {number}")
+    assert parse(*Path().glob("*.txt"), "--concurrency", 1) == 0
+    assert (len(counts), max(counts), (out / "6.md").read_text()) == (7, 1, "Berth 6\n")
+
+
+def test_a_text_files_output_goes_whole_beside_a_file_in_its_way(parse, out):
+    Path("a.txt").write_text("Berth 1")
+    assert parse("a.txt") == 0
+    (out / "a.md").write_text("mine")
+    Path("a.txt").write_text("Berth 2")
+    assert parse("a.txt") == 0
+    assert sorted(path.read_text() for path in out.glob("*.md")) == ["Berth 2\n", "mine"]
+
+
+@pytest.mark.parametrize(("system", "journal"), [("ext4", "wal"), ("nfs4", "delete")])
+def test_commits_are_logged_on_a_local_disk_alone(out, monkeypatch, system, journal):
+    def mode():
+        with closing(sqlite3.connect(store.store_path(out))) as db:
+            return db.execute("PRAGMA journal_mode").fetchone()[0]
+
+    mounts = [SimpleNamespace(mountpoint="/", fstype="xfs"), SimpleNamespace(mountpoint=out, fstype=system)]
+    monkeypatch.setattr(psutil, "disk_partitions", lambda all: mounts)
+    with store.open_store(out):
+        assert mode() == journal
+    assert (mode(), os.listdir(out / ".mmserve")) == ("delete", ["pages.sqlite"])

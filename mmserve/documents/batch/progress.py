@@ -83,6 +83,8 @@ class ProgressReporter:
         self._last_counted = self._started
         self._task = self._bar.add_task("pages")
         self._num_expected = 0
+        self._num_unopened = 0
+        self._has_told_of_pdfs = False
         self._num_done = 0
         self._time_left = TimeLeft()
         self._characters: Counter[str] = Counter()  # by who read them
@@ -97,11 +99,12 @@ class ProgressReporter:
         self._last_said = time.monotonic()
         self._console.print(printable(text))
 
-    def expect(self, num_pages: int) -> None:
-        """That many more pages."""
+    def expect(self, num_pages: int, *, num_unopened: int = 0) -> None:
+        """That many more pages. A document that has not been opened counts as one, until the next call."""
         if not self._num_expected:
             self._started = self._last_said = time.monotonic()
-        self._num_expected += num_pages
+        self._num_expected += num_pages + num_unopened - self._num_unopened
+        self._num_unopened = num_unopened
         self._bar.update(self._task, total=self._num_expected)
         if self._console.is_terminal:
             self._live.start()
@@ -140,6 +143,11 @@ class ProgressReporter:
             f"{target} and the files beside it are from an earlier release, and may hold text that their PDF hides; "
             "parse that PDF into this folder again, or delete them"
         )
+
+    def needs_no_pdf(self, path: Path) -> None:
+        if not self._has_told_of_pdfs:
+            self._has_told_of_pdfs = True
+            self.say(f"{path}: no searchable PDF for this or any file whose text can be searched as it is")
 
     def skipped(self, path: Path, reason: str) -> None:
         self.num_skipped += 1

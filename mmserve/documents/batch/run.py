@@ -2,7 +2,8 @@
 
 import asyncio
 import sqlite3
-from contextlib import aclosing, suppress
+from collections import deque
+from contextlib import ExitStack, aclosing, suppress
 from dataclasses import replace
 from pathlib import Path
 
@@ -32,10 +33,15 @@ from mmserve.documents.read.markups import choose_markup
 from mmserve.documents.reader import PageReader
 from mmserve.documents.searchable.writer import SearchablePdf
 from mmserve.documents.source.document import FileDocument, file_digest
+from mmserve.documents.source.flow import FlowDocument
 from mmserve.documents.source.pool import PagePool
 from mmserve.documents.source.pooled import open_file
 from mmserve.documents.source.ranges import format_pages, select_pages
 from mmserve.errors import DocumentError, Fault
+
+# An open file whose text flows has its pages in memory. Past either limit, the next ones wait for their turn.
+MAX_OPEN_FLOWS = 128
+MAX_FLOW_BYTES = 256 * 2**20
 
 
 def digest_of(path: Path) -> str:
@@ -43,6 +49,10 @@ def digest_of(path: Path) -> str:
     with suppress(OSError):
         return file_digest(path)
     return ""
+
+
+def seems_to_flow(path: Path) -> bool:
+    return is_document(path.name) and not is_drawn(path.name)
 
 
 class ParseRun:
@@ -69,6 +79,7 @@ class ParseRun:
         self._staged: dict[DocumentJob, StagedFiles] = {}
         self._pdfs: dict[DocumentJob, SearchablePdf] = {}  # until their first pages are read
         self._given_up: set[DocumentJob] = set()
+        self._documents = ExitStack()  # closes those of a round
 
     async def run(self, source: ModelSource) -> bool:
         """True if every page of every document came out complete."""
@@ -90,9 +101,7 @@ class ParseRun:
             self._inventory = Inventory(self._store)
             self._outputs = OutputFolder(self._store, self._inventory, self._progress.say)
             try:
-                jobs = await self._list_jobs()
-                while jobs:
-                    jobs = await self._parse(jobs)
+                await self._parse_all()
                 changes = self._inventory.publish(is_finished=True)
                 is_finished = True
                 self._progress.listed(self._folder / MANIFEST, changes)
@@ -103,6 +112,7 @@ class ParseRun:
             finally:
                 for staged in self._staged.values():
                     staged.close()
+                self._documents.close()
                 if not is_finished:
                     with suppress(
                         DocumentError, OSError, sqlite3.Error
@@ -111,8 +121,8 @@ class ParseRun:
                 self._progress.close(is_finished=is_finished)
         return not self._progress.problems
 
-    async def _list_jobs(self) -> list[DocumentJob]:
-        """Those whose files are not up to date."""
+    async def _parse_all(self) -> None:
+        """In rounds, of which the first has all the PDFs and images, since those hold nothing while they wait."""
         digests = {found: await asyncio.to_thread(digest_of, found.path) for found in self._sources.documents}
         inputs = self._inventory.take_in(self._sources, digests)
         stale = []
@@ -121,15 +131,28 @@ class ParseRun:
                 stale.append((found.path, known))
         if stale:
             self._inventory.publish()
-        jobs = []
-        for start in range(0, len(stale), self._config.concurrency):
-            async with task_group() as tasks:
-                some = stale[start : start + self._config.concurrency]
-                opening = [tasks.create_task(self._job_to_do(*each)) for each in some]
-            jobs += [job for task in opening if (job := task.result())]
+        waiting = deque(sorted(stale, key=lambda each: seems_to_flow(each[0])))
         names = set(self._store.names_with_hidden_text()).difference(each.name for each in inputs.values())
         others = [each for each in self._store.inputs() if each.name in names] if names else []
-        return jobs + [other for each in others if (other := await self._cleaning_job(each))]
+        jobs = [job for each in others if (job := await self._cleaning_job(each))]
+        while jobs or waiting:
+            jobs += await self._open_some(waiting)
+            while jobs:
+                self._progress.expect(sum(len(job.numbers) for job in jobs), num_unopened=len(waiting))
+                jobs = await self._parse(jobs)
+            self._documents.close()
+
+    async def _open_some(self, waiting: deque[tuple[Path, Input]]) -> list[DocumentJob]:
+        jobs: list[DocumentJob] = []
+        sizes: list[int] = []
+        while waiting and len(sizes) < MAX_OPEN_FLOWS and sum(sizes) < MAX_FLOW_BYTES:
+            async with task_group() as tasks:
+                some = [waiting.popleft() for _ in range(min(self._config.concurrency, len(waiting)))]
+                opening = [tasks.create_task(self._job_to_do(*each)) for each in some]
+            opened = [job for task in opening if (job := task.result())]
+            jobs += opened
+            sizes += [file.num_bytes for job in opened if isinstance(file := job.document.file, FlowDocument)]
+        return jobs
 
     async def _is_kept(self, job: Job) -> bool:
         if is_current := bool(job.numbers) and await self._outputs.is_current(job):
@@ -143,7 +166,12 @@ class ParseRun:
             remedy = " with --password" if error.fault is Fault.ENCRYPTED else ""
             self._not_parsed(path, known, f"{error}{remedy}")
             return None
-        return None if await self._is_kept(job) else job
+        if await self._is_kept(job):
+            job.document.close()
+            return None
+        if self._output_options.pdf and job.document.flows:
+            self._progress.needs_no_pdf(path)
+        return job
 
     def _not_parsed(self, path: Path, known: Input, reason: str) -> None:
         self._inventory.note_problem(known, reason)
@@ -163,7 +191,6 @@ class ParseRun:
             settings.append(self._engine_config.layout_model)
         if not options.checks:
             settings.append("unchecked")
-        has_own_text = is_document(path.name) and not is_drawn(path.name)
         numbers = []
         with suppress(DocumentError):
             numbers = select_pages(self._store.written(known.name).num_pages, self._ranges)
@@ -171,7 +198,7 @@ class ParseRun:
             path=path,
             input=known,
             numbers=numbers,
-            outputs=self._flow_options if has_own_text else self._output_options,
+            outputs=self._flow_options if seems_to_flow(path) else self._output_options,
             store=self._store,
             identify=self._model.identify,
             settings=settings,
@@ -187,7 +214,9 @@ class ParseRun:
             password=options.password,
             max_pixels=self._engine_config.max_pixels,
         )
+        self._documents.callback(document.close)
         job = self._unopened(path, known)
+        job.outputs = self._flow_options if document.flows else self._output_options  # a name may mislead
         job.numbers = select_pages(document.num_pages, ranges)
         # To look for replies the model must be fetched, so that is left undone where the file may suffice.
         may_inherit = self._store.written(known.name).is_inherited or (
@@ -232,7 +261,6 @@ class ParseRun:
             return [(job_of[id(page.document)].path, page.number, each) for page, each in activities.items()]
 
         again = []
-        self._progress.expect(sum(len(job.numbers) for job in jobs))
         pages = parse_pages(
             self._reader, wanted, concurrency=lambda: self._config.concurrency, activities=activities
         )
@@ -263,7 +291,8 @@ class ParseRun:
             self._given_up.add(job)
             self._not_parsed(job.path, job.input, describe_bug(error))
         self._staged.pop(job).close()
-        job.document.close()
+        if outcome in (Outcome.WRITTEN, Outcome.WITHHELD):  # otherwise its pages may still be asked for
+            job.document.close()
         if staged.pdf_error:
             self._no_pdf(job, staged.pdf_error)
         if outcome is Outcome.WRITTEN:

@@ -1,11 +1,13 @@
 """`--pdf`. qpdf writes the file, so PDFium, poppler and pypdf judge it."""
 
 import io
+import os
 import re
 import shutil
 import subprocess
 from collections import Counter
 from contextlib import closing
+from pathlib import Path
 
 import numpy as np
 import pikepdf
@@ -19,8 +21,10 @@ from mmserve.documents.findings import Finding, Kind
 from mmserve.documents.model import Block, Reading
 from mmserve.documents.searchable.writer import SearchablePdf
 from mmserve.documents.source.document import Resolution, read_pages
+from mmserve.documents.source.nameless import nameless_copy, nameless_file, writing_end
 from mmserve.documents.source.pooled import open_document
 from mmserve.errors import BadDocument
+from tests.documents.flow import files
 from tests.documents.pdfs import CASES, PROSE, SIDE, Text, doctag, draw_text, prose, write_pdf, write_scan
 from tests.support.scripted import save_pages
 
@@ -272,10 +276,22 @@ def test_a_signed_file_is_refused_first_and_keeps_its_other_outputs(parse, model
     assert parse(sign(scan, is_empty=True), "--pdf") == 0 and (out / "scan.ocr.pdf").exists()
 
 
-def test_a_text_file_is_told_that_it_needs_none(parse, tmp_path, out, capsys):
-    (notes := tmp_path / "notes.txt").write_text(PROSE[0])
-    assert parse(notes, "--pdf") == 3 and PROSE[0] in (out / "notes.md").read_text()
-    assert "no searchable PDF: only a PDF or an image" in capsys.readouterr().err
+def test_text_files_need_none_whatever_their_names(parse, scan, out, capsys):
+    Path("notes.txt").write_text(PROSE[0])
+    Path("letter").write_bytes(files.word(files.run("Paid")))
+    assert parse("notes.txt", "letter", scan.rename("scan.txt"), "--pdf", "--no-checks") == 0
+    assert capsys.readouterr().err.count("no searchable PDF") == 1
+    assert PROSE[0] in (out / "notes.md").read_text()
+    assert [path.name for path in out.glob("*.pdf")] == ["scan.ocr.pdf"]
+
+
+def test_a_child_that_comes_late_writes_into_no_other_upload():
+    with nameless_file() as own, nameless_copy([b"another's"]) as other:
+        late = writing_end(own)
+        os.dup2(other.fileno(), own.fileno())  # as when its number is given out again
+        with pytest.raises(FileNotFoundError):
+            late()
+        assert os.pread(other.fileno(), 9, 0) == b"another's"
 
 
 async def test_pages_that_two_engines_count_differently_are_refused(searchable):

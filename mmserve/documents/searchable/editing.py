@@ -2,7 +2,7 @@
 
 import struct
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
@@ -145,9 +145,9 @@ def add_layer(pdf: Pdf, page: Page, layer: Layer, glyphs: Object) -> None:
 
 
 def write_pdf(
-    path: Path, password: str | None, num_pages: int, layers: dict[int, Layer], target: Path
+    path: Path, password: str | None, num_pages: int, layers: dict[int, Layer], target: Callable[[], BinaryIO]
 ) -> None:
-    with editing(path, password, num_pages) as pdf, target.open("wb") as file:
+    with editing(path, password, num_pages) as pdf, target() as file:
         glyphs = make_glyphs(pdf, max((len(layer.characters) for layer in layers.values()), default=0))
         for number, page in enumerate(pdf.pages, 1):
             if number in layers:

@@ -19,7 +19,7 @@ from mmserve.documents.searchable.layer import Layer
 from mmserve.documents.searchable.pictures import Album, Picture, picture_of
 from mmserve.documents.searchable.words import is_enough, page_layer
 from mmserve.documents.source.document import FileDocument, PageSource
-from mmserve.documents.source.nameless import nameless_file, no_room, shared_path
+from mmserve.documents.source.nameless import nameless_file, no_room, shared_path, writing_end
 from mmserve.documents.source.pooled import Document, ImageDocument, PooledDocument
 from mmserve.errors import BadDocument, DocumentError, Fault
 from mmserve.host.cores import count_cores
@@ -27,6 +27,8 @@ from mmserve.host.cores import count_cores
 # Saving is one call for the whole file, so its limit on CPU time grows with the file.
 SECONDS_PER_PAGE = 0.5
 T = TypeVar("T")
+
+Opener = Callable[[], BinaryIO]
 
 
 @contextmanager
@@ -57,7 +59,7 @@ def picture_in(source: FileDocument | ImageDocument, *, number: int) -> Picture:
 
 
 def write(
-    source: FileDocument | ImageDocument, *, album: Path | None, layers: dict[int, Layer], target: Path
+    source: FileDocument | ImageDocument, *, album: Path | None, layers: dict[int, Layer], target: Opener
 ) -> None:
     from mmserve.documents.searchable.editing import write_pdf
 
@@ -95,8 +97,17 @@ class SearchablePdf:
         if reading.status is not Status.FAILED and not is_enough(own_text, reading.blocks):
             self._readings[number] = pickle.dumps(replace(reading, raw=[]))
 
-    async def save(self, target: Path, *, is_in_memory: bool = False) -> None:
+    async def save(self, target: Path) -> None:
         """Raises `DocumentError`, and may then leave a part of the file."""
+        await self._write(partial(target.absolute().open, "wb"), is_in_memory=False)
+
+    async def as_bytes(self) -> bytes:
+        """Leaves the disk alone, as a server must. Raises `DocumentError`."""
+        with scratch_file(is_in_memory=True) as file:
+            await self._write(writing_end(file), is_in_memory=True)
+            return await asyncio.to_thread(file.read)
+
+    async def _write(self, target: Opener, *, is_in_memory: bool) -> None:
         document = self._document
         calls = {
             number: partial(layer_of, number=number, packed=packed)
@@ -107,14 +118,8 @@ class SearchablePdf:
             if not self._is_pdf:
                 await self._write_album(file)
             album = None if self._is_pdf else shared_path(file)
-            call = partial(write, album=album, layers=layers, target=target.absolute())
+            call = partial(write, album=album, layers=layers, target=target)
             await document.run(call, extra_seconds=SECONDS_PER_PAGE * document.num_pages)
-
-    async def as_bytes(self) -> bytes:
-        """Leaves the disk alone, as a server must. Raises `DocumentError`."""
-        with scratch_file(is_in_memory=True) as file:
-            await self.save(shared_path(file), is_in_memory=True)
-            return await asyncio.to_thread(file.read)
 
     async def _write_album(self, file: BinaryIO) -> None:
         numbers = range(1, self._document.num_pages + 1)

@@ -9,8 +9,8 @@ import hashlib
 import uuid
 from contextlib import closing
 from dataclasses import dataclass, replace
-from pathlib import Path
 from itertools import accumulate
+from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
 import msgspec
@@ -160,9 +160,7 @@ class FlowReader:
                 first.findings.append(Finding(Kind.ATTACHMENT_NOT_READ, values=values))
         return pages
 
-    def _attached_pages(
-        self, attachment: Attachment, depth: int
-    ) -> list[Reading | AttachedPage]:
+    def _attached_pages(self, attachment: Attachment, depth: int) -> list[Reading | AttachedPage]:
         """Empty for one that would be passed over in a folder too."""
         name, data = attachment
         if not (is_document(name) or data.startswith(b"%PDF-")):

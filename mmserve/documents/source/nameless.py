@@ -2,7 +2,8 @@
 
 import os
 import tempfile
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from functools import partial
 from pathlib import Path
 from typing import BinaryIO
 
@@ -33,3 +34,16 @@ def no_room(error: OSError) -> DocumentError:
 def shared_path(file: BinaryIO) -> Path:
     """Where a child finds it. Only to read: once it is closed, the same path leads to another file."""
     return Path(f"/proc/{os.getpid()}/fd/{file.fileno()}")
+
+
+def writing_end(file: BinaryIO) -> Callable[[], BinaryIO]:
+    """For a child to open it with. A child outlives a cancelled call for a moment, and must then spoil nothing."""
+    return partial(open_same, shared_path(file), os.fstat(file.fileno()))
+
+
+def open_same(path: Path, status: os.stat_result) -> BinaryIO:
+    file = path.open("r+b")
+    if not os.path.samestat(status, os.fstat(file.fileno())):
+        file.close()
+        raise FileNotFoundError("it has been closed")
+    return file

@@ -14,6 +14,7 @@ from babel.numbers import format_decimal
 
 import mmserve
 from mmserve.documents.boxes import Box
+from mmserve.documents.fields import patterns
 from mmserve.documents.findings import Finding, Kind
 from mmserve.documents.model import Block, Cell, Reading, Source, WordConfidence, table_text
 
@@ -122,7 +123,6 @@ def test_a_receipt_needs_no_labels_and_other_pages_give_nothing(lines, expected)
         ("f1", {"type": "string", "description": 'The box marked "Berth".'}, "Berth: North 4", "North 4"),
         ("name", {"type": "string", "description": "The store's name"}, "Tern Ltd\nTotal 3.00", "Tern Ltd"),
         ("code", {"type": "string", "pattern": r"^[A-Z]\d{3}$"}, "Code: see B204 below", "B204"),
-        ("code", {"type": "string", "pattern": "^(a|aa)+$"}, "Code: " + "a" * 60 + "b", None),
         ("phone", "string", "Fax: 01631 555 211 Tel: +44 1631 555 210", "+44 1631 555 210"),
         ("currency", "string", "Total 12,00 €", "EUR"),
         (
@@ -404,6 +404,8 @@ DOUBLING = {f"a{n}": {"allOf": [{"$ref": f"#/$defs/a{n + 1}"}] * 2} for n in ran
         ({"fee": {"minimum": "low"}}, "fee has a keyword of the wrong type"),
         ({"fee": {"pattern": "("}}, "not a regular expression"),
         ({"fee": {"pattern": "((a{999}){999}){999}"}}, "repeats too much"),
+        ({"fee": {"pattern": "(a{0000000000000999}){99999}"}}, "repeats too much"),
+        ({"fee": {"pattern": "(?x)a{9 999}"}}, "the flag x"),
         ({"fee": {"$ref": "other.json"}}, "points outside the schema"),
         ({"fee": {"$ref": "#/$defs/Fee"}}, "where there is no schema"),
         ({"properties": {"child": {"$ref": "#"}}}, "holds itself"),
@@ -417,3 +419,14 @@ DOUBLING = {f"a{n}": {"allOf": [{"$ref": f"#/$defs/a{n + 1}"}] * 2} for n in ran
 def test_a_schema_that_cannot_work_is_refused_with_the_reason(schema, reason):
     with pytest.raises(mmserve.DocumentError, match=reason):
         values(schema, "Fee: 4.50")
+
+
+def test_all_patterns_share_their_limits(monkeypatch):
+    monkeypatch.setattr(patterns, "MAX_SECONDS", 0.05)
+    monkeypatch.setattr(patterns, "MAX_SIZE", 100)
+    schema = {"code": {"type": "string", "pattern": "^(a|aa)+$"}}
+    found = document(["Code: " + "a" * 60 + "b", "Code: aa"]).fields(schema)
+    assert found["values"] == {"code": None} and "patterns took too long" in found["problems"][0]
+    assert values(schema, "Code: aa") == {"code": "aa"}
+    with pytest.raises(mmserve.DocumentError, match="pattern of b repeats too much"):
+        values({name: {"type": "string", "pattern": name + "{15}"} for name in "ab"})

@@ -6,10 +6,8 @@ from dataclasses import dataclass, replace
 from datetime import datetime
 from typing import Any
 
-import regex
-
 from mmserve.documents.fields.phrases import Span
-from mmserve.documents.fields.schema import Field, Keywords
+from mmserve.documents.fields.schema import Field
 from mmserve.documents.fields.terms import HAN, currencies, terms_of
 from mmserve.documents.fields.values import (
     PATTERNS,
@@ -24,7 +22,6 @@ from mmserve.documents.fields.values import (
 )
 from mmserve.documents.text import fold, line_separator, one_line
 
-PATTERN_SECONDS = 0.02  # a user's pattern may backtrack without end
 YES = re.compile(rf"(?:{TICKED}|(?:yes|true|ja|oui|sí|是|y$|x$)\b)", re.IGNORECASE)
 NO = re.compile(rf"(?:{UNTICKED}|(?:no|false|nein|nee|non|否|n)\b(?![./]?\s*[\w/]))", re.IGNORECASE)
 CURRENCY = re.compile(
@@ -87,7 +84,7 @@ class ValueReader:
             return Found(spans=spans[:1], readings=readings) if readings else None
         if self._keywords.enum:
             return self.option_in(spans)
-        if self._keywords.pattern and len(spans) == 1 and not matches(self._keywords.pattern, text):
+        if self.field.matches and len(spans) == 1 and not self.field.matches(text):
             words = (spans[0].part(*word.span()) for word in re.finditer(r"\S+", spans[0].text))
             return next(
                 filter(None, (self._limited(Found(spans=[word], readings=[word.text])) for word in words)),
@@ -173,27 +170,17 @@ class ValueReader:
         return Found(spans=[sign], readings=sorted(codes))
 
     def _limited(self, found: Found) -> Found | None:
-        readings = [each for each in found.readings if is_allowed(each, self._keywords)]
+        readings = [each for each in found.readings if is_allowed(each, self.field)]
         return replace(found, readings=readings) if readings else None
 
 
-def matches(pattern: str, text: str) -> bool:
-    try:
-        return bool(regex.search(pattern, text, timeout=PATTERN_SECONDS))
-    except TimeoutError:
-        return False
-
-
-def is_allowed(value: str | float, limits: Keywords) -> bool:
+def is_allowed(value: str | float, field: Field) -> bool:
+    limits = field.keywords
     if limits.enum and value not in limits.enum:
         return False
     if isinstance(value, str):
         is_short = limits.max_length is None or len(value) <= limits.max_length
-        return (
-            is_short
-            and len(value) >= limits.min_length
-            and (not limits.pattern or matches(limits.pattern, value))
-        )
+        return is_short and len(value) >= limits.min_length and (not field.matches or field.matches(value))
     return (
         limits.minimum <= value <= limits.maximum
         and limits.exclusive_minimum < value < limits.exclusive_maximum

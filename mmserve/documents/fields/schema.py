@@ -10,15 +10,14 @@ from typing import Any, NoReturn, Protocol
 from urllib.parse import unquote
 
 import msgspec
-import regex
 
+from mmserve.documents.fields.patterns import Matcher, Patterns
 from mmserve.errors import BadOption
 
 MAX_SCHEMA_BYTES = 256 * 1024
 MAX_FIELDS = 500
 MAX_DEPTH = 32  # of schemas within schemas, a $ref or an anyOf counting as one
 MAX_STEPS = 20 * MAX_FIELDS  # a few $refs that name each other twice would unfold for ever
-MAX_PATTERN_SIZE = 10_000_000  # its characters times its counts, since compiling writes repeats out
 SCALARS = ("number", "integer", "boolean", "string")  # where several are allowed, the first is tried
 TYPES = (*SCALARS, "object", "array")
 # What people write in place of a schema, as in {"total": "number"}.
@@ -67,6 +66,7 @@ class Field:
     keywords: Keywords
     properties: dict[str, "Field"]
     items: "Field | None" = None
+    matches: Matcher | None = None  # of its pattern
 
     def leaves(self) -> Iterator["Field"]:
         """Its scalars and arrays, through any objects."""
@@ -109,7 +109,7 @@ def decode(text: str | bytes) -> Any:
         refuse(f"it is not JSON ({error}); write it like {EXAMPLE}")
 
 
-def parse_schema(text: str) -> Field:
+def parse_schema(text: str, patterns: Patterns | None = None) -> Field:
     """Takes a schema, a `response_format` that holds one, or names with their types. Raises `BadOption`."""
     root = decode(text)
     for wrapper in ("json_schema", "schema"):
@@ -117,7 +117,8 @@ def parse_schema(text: str) -> Field:
             root = root[wrapper]
     if not isinstance(root, dict):
         refuse(f"it is not a JSON object; write it like {EXAMPLE}")
-    field = SchemaParser(root).field(root if is_schema(root) else {"properties": root}, (), 0)
+    parser = SchemaParser(root, patterns or Patterns())
+    field = parser.field(root if is_schema(root) else {"properties": root}, (), 0)
     if field.type in SCALARS:
         refuse(f"it names no fields; write it like {EXAMPLE}")
     return field
@@ -136,7 +137,8 @@ def types_of(node: Node) -> list[Any]:
 
 
 class SchemaParser:
-    def __init__(self, root: Node) -> None:
+    def __init__(self, root: Node, patterns: Patterns) -> None:
+        self._patterns = patterns
         self._root = root
         self._num_fields = 0
         self._num_steps = 0
@@ -163,7 +165,11 @@ class SchemaParser:
             name: self.field(each, (*path, name), depth + 1, is_in_array=is_in_array)
             for name, each in named.items()
         }
-        return Field(path, kind, keywords, properties)
+        try:
+            matches = self._patterns.matcher(keywords.pattern) if keywords.pattern else None
+        except ValueError as error:
+            refuse(f"the pattern of {place} {error}")
+        return Field(path, kind, keywords, properties, matches=matches)
 
     def _flatten(self, given: Any, place: str, depth: int) -> Node:
         """One schema, with no $ref, allOf, anyOf or oneOf at its top."""
@@ -245,18 +251,9 @@ def read_keywords(node: Node, place: str) -> Keywords:
         if not (key.startswith("exclusive") and isinstance(value, bool))
     }
     try:
-        keywords = msgspec.convert(given, Keywords)
+        return msgspec.convert(given, Keywords)
     except msgspec.ValidationError as error:
         refuse(f"{place} has a keyword of the wrong type ({error})")
-    if pattern := keywords.pattern:
-        counts = regex.findall(r"\{(\d{1,12})[,}]", pattern)
-        if len(pattern) * math.prod(max(int(count), 1) for count in counts) > MAX_PATTERN_SIZE:
-            refuse(f"the pattern of {place} repeats too much; use + or * in place of large counts")
-        try:
-            regex.compile(pattern)
-        except (regex.error, RecursionError) as error:
-            refuse(f"the pattern of {place} is not a regular expression ({error})")
-    return keywords
 
 
 def choose_type(node: Node, place: str) -> str:

@@ -8,6 +8,7 @@ from PIL.Image import Image
 from mmserve.documents.boxes import enclosing
 from mmserve.documents.fields.index import Index
 from mmserve.documents.fields.lists import find_list
+from mmserve.documents.fields.patterns import Patterns
 from mmserve.documents.fields.reader import Found
 from mmserve.documents.fields.records import Record, RecordSearch
 from mmserve.documents.fields.schema import Field, parse_schema
@@ -27,7 +28,8 @@ class FieldsWriter:
     def __init__(self, source: str, schema: str) -> None:
         """`schema` is JSON. Raises `BadOption`."""
         self._source = source
-        self._schema = parse_schema(schema)
+        self._patterns = Patterns()
+        self._schema = parse_schema(schema, self._patterns)
         self._sheets: list[Sheet] = []
         self._problems: dict[int, list[str]] = {}
 
@@ -40,6 +42,8 @@ class FieldsWriter:
         index = Index(self._sheets, self._schema)
         values, fields = fill(self._schema, find_scalars(self._schema, Search(index)), index)
         problems = [f"page {number}: {each}" for number, listed in self._problems.items() for each in listed]
+        if self._patterns.has_run_out:
+            problems.append("the schema's patterns took too long, so values may be missing; simplify them")
         result = {"version": FIELDS_VERSION, "source": self._source, "values": values, "fields": fields}
         return json.dumps(result | {"problems": problems}, ensure_ascii=False, indent=2) + "\n"
 

@@ -11,6 +11,7 @@ from mmserve.documents.render.html import tag_html
 from mmserve.documents.render.runs import Mark, Run, Tag, nested, safe_url, text_runs
 
 TAG_START = re.compile(r"<(?=[A-Za-z/!?])")
+ENTITY = re.compile(r"&(?=#?\w+;)")  # which a viewer reads even in a link's address
 MAY_BE_MARKUP = re.compile(r"[*`_\\&<\[\]~$]")
 # What a viewer would otherwise take for emphasis, code or an escape.
 SPECIAL = re.compile(r"[*`]|(?<![^\W_])_|_(?![^\W_])|\\(?=[!-/:-@\[-`{-~]|$)")
@@ -46,7 +47,7 @@ def escape_word(word: str, signs: str) -> str:
     if not MAY_BE_MARKUP.search(word):
         return word
     escaped = SPECIAL.sub(r"\\\g<0>", word)
-    escaped = re.sub(r"&(?=#?\w+;)", "&amp;", escaped)
+    escaped = ENTITY.sub("&amp;", escaped)
     escaped = re.sub(r"<(?=[A-Za-z/!?]|$|[^\s<]*@)", "&lt;", escaped) if word != "<" else escaped
     escaped = escaped.replace("](", "]&#40;")
     for sign in set(signs):
@@ -96,7 +97,7 @@ def spell_tags(pieces: list[Piece]) -> list[str]:
         start = starts.pop(piece.mark) if piece.is_end else starts.setdefault(piece.mark, index)
         if piece.is_end and piece.mark.url:
             spelt[start - 1] = re.sub(r"!$", r"\\!", spelt[start - 1])
-            spelt[start], spelt[index] = "[", f"]({safe_url(piece.mark.url)})"
+            spelt[start], spelt[index] = "[", f"]({ENTITY.sub('&amp;', safe_url(piece.mark.url))})"
         elif piece.is_end and (text := delimiter(pieces, start, index, piece.mark.kind)):
             spelt[start] = spelt[index] = text
     return spelt

@@ -3,7 +3,6 @@
 import io
 import zipfile
 from email.message import EmailMessage
-from pathlib import Path
 
 import docx
 import openpyxl

@@ -1,7 +1,7 @@
 import unicodedata
-from pathlib import Path
 
 import pytest
+from markdown_it import MarkdownIt
 
 from mmserve.documents.findings import Kind
 from mmserve.documents.formats.read import read_content
@@ -113,3 +113,11 @@ def test_a_mail_gives_its_richest_body_once_and_its_pictures():
     ]
     assert content.pages[0][-1].picture == photo()
     assert not content.attachments
+
+
+@pytest.mark.parametrize("url", ["javascript&colon;x", "javascript&#58;x", "https://a.example/?b&copy;=1&c"])
+def test_a_viewer_reads_a_links_address_as_it_was(url):
+    viewer = MarkdownIt()
+    viewer.validateLink = lambda url: True
+    [line] = viewer.parseInline(markdown(f'<a href="{url.replace("&", "&amp;")}">Fees</a>', "a.html"))
+    assert line.children[0].attrs["href"] == url

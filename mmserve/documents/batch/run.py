@@ -217,7 +217,11 @@ class ParseRun:
         self._documents.callback(document.close)
         job = self._unopened(path, known)
         job.outputs = self._flow_options if document.flows else self._output_options  # a name may mislead
-        job.numbers = select_pages(document.num_pages, ranges)
+        try:
+            job.numbers = select_pages(document.num_pages, ranges)
+        except DocumentError:
+            document.close()
+            raise
         # To look for replies the model must be fetched, so that is left undone where the file may suffice.
         may_inherit = self._store.written(known.name).is_inherited or (
             isinstance(document.file, FileDocument) and not (options.reads_file and document.file.is_pdf)

@@ -91,7 +91,8 @@ async def read_region(
     reading = await check_crop(evidence, attempt) if evidence else attempt.as_it_is()
     await asyncio.to_thread(add_links, crop.words, reading.blocks)
     reading.move_boxes(box.outer)
-    if not any(block.text.strip() and block.reader == "model" for block in reading.blocks):
+    is_rebuilt = any(finding.kind is Kind.TABLE_REBUILT for finding in reading.findings)
+    if not (is_rebuilt or any(block.text.strip() and block.reader == "model" for block in reading.blocks)):
         # The planner saw print here. What the file has is better than nothing, but it is not enough.
         reading.blocks = region.blocks
         if reading.is_complete and region.task is not Task.PICTURE:

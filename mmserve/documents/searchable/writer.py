@@ -40,6 +40,10 @@ def scratch_file(*, is_in_memory: bool) -> Iterator[BinaryIO]:
         raise no_room(error) from None
 
 
+def create(path: Path) -> BinaryIO:
+    return path.open("wb")
+
+
 def check(file: FileDocument) -> None:
     from mmserve.documents.searchable.editing import check_pdf  # qpdf is loaded only where it is used
 
@@ -99,7 +103,7 @@ class SearchablePdf:
 
     async def save(self, target: Path) -> None:
         """Raises `DocumentError`, and may then leave a part of the file."""
-        await self._write(partial(target.absolute().open, "wb"), is_in_memory=False)
+        await self._write(partial(create, target.absolute()), is_in_memory=False)
 
     async def as_bytes(self) -> bytes:
         """Leaves the disk alone, as a server must. Raises `DocumentError`."""

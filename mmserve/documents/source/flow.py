@@ -123,7 +123,7 @@ def read_flow(opening: Opening, scratch: Path | None) -> tuple[FlowDocument, lis
     reader = FlowReader(opening, scratch)
     gc.disable()  # it would walk a large sheet's cells again and again, for most of the time
     try:
-        pages = [
+        pages: list[int | AttachedPage] = [
             page if isinstance(page, AttachedPage) else reader.add_part(msgspec.msgpack.encode(page))
             for page in reader.pages_of(data, opening.name, 0)
         ]

@@ -45,7 +45,7 @@ def test_text_in_a_font_that_is_not_embedded_is_kept(case, model, capsys):
 
 def test_an_empty_reply_for_a_page_with_ink_is_tried_again_and_flagged(case, model):
     outcome = case("empty", "notice.png")
-    assert (outcome.status, len(model.asked)) == (3, 4)  # twice as a page, and twice as a listing
+    assert (outcome.status, len(model.asked)) == (3, 3)  # twice as a page, and once as a listing
     assert outcome.markdown == "<!-- mmserve: page 1 has print that the model did not read -->\n"
 
 

@@ -128,16 +128,18 @@ def test_a_receipt_is_read_as_a_page_where_listings_fail(parse, model, out, answ
     assert (out / "scan.md").read_text().split() == " ".join(LINES).split()
 
 
-def test_a_line_lost_inside_a_paragraph_is_found_and_read(replay):
+@pytest.mark.parametrize("separator", ["\n", " "])
+def test_a_line_lost_inside_a_paragraph_is_found_and_read(replay, separator):
     image, boxes = draw_prose()
     first = page((" ".join(PROSE[:2] + PROSE[3:]), boxes))
-    outcome = replay(saved(image), first, listing(PROSE[::3] + PROSE[1::3] + PROSE[2::3]))
+    outcome = replay(saved(image), first, separator.join(PROSE))
     assert (texts(outcome), kinds(outcome)) == ([" ".join(PROSE)], ["read_again"])
 
 
-def test_a_loss_that_cannot_be_read_again_is_flagged(replay):
+@pytest.mark.parametrize("again", ["", " ".join(PROSE[:2] * 3)])
+def test_a_loss_that_cannot_be_read_again_is_flagged(replay, again):
     image, boxes = draw_prose()
-    outcome = replay(saved(image), page((" ".join(PROSE[:4]), boxes)), "")
+    outcome = replay(saved(image), page((" ".join(PROSE[:4]), boxes)), again)
     assert (outcome.status, kinds(outcome)) == (3, ["unread_print"])
 
 

@@ -13,7 +13,7 @@ from mmserve.documents.confidence import rate_words
 from mmserve.documents.model import Block
 from mmserve.documents.read import listings
 from mmserve.documents.read.client import PageClient, name_boxes, task_group
-from mmserve.documents.read.listings import Found, Row, Setting
+from mmserve.documents.read.listings import MAX_SURE_MISFIT, Found, Row, Setting
 from mmserve.documents.source.scan.cutouts import Cutout
 from mmserve.documents.spans import spaced
 from mmserve.documents.verify.votes import least_confidence, mean_confidence, vote
@@ -23,15 +23,12 @@ NARROW = Setting(glyph_pixels=16, rows_per_tile=18, columns=1)
 NARROW_LARGE = Setting(glyph_pixels=18, rows_per_tile=16, columns=1)
 WIDE = Setting(glyph_pixels=16, rows_per_tile=18, columns=2)
 WIDE_LARGE = Setting(glyph_pixels=18, rows_per_tile=16, columns=2)
-MAX_SURE_MISFIT = 0.2
 MIN_ROWS = 10  # on a sheet; with fewer the model invents, so neighbours are added
 
 
 class Look(NamedTuple):
     setting: Setting
     min_confidence: float = 0
-    # The model runs the lines of a paragraph together, unless they are out of order.
-    stride: int = 1
     max_rows: int = 100  # on a sheet; among a few, it cannot jump from one repeat to the next
 
 
@@ -69,11 +66,11 @@ async def read_sheet(rows: list[Row], setting: Setting, client: PageClient) -> d
         opening=listings.OPENING,
         contents=f"{setting} {name_boxes(row.line.box for row in rows)}",
         prediction="\n".join(row.expected for row in rows if row.expected),
-        find_end=partial(listings.end_of_listing, num_rows=len(rows)),
+        find_end=partial(listings.end_of_listing, rows=rows),
         structured_outputs={"regex": listings.NO_BLANK_ROWS},
         mm_processor_kwargs={"size": {"longest_edge": max(sheet.size)}},
     )
-    read = listings.read_listing(reply.text)
+    read = listings.read_listing(reply.text, rows)
     rate_words(read, reply)
     return await asyncio.to_thread(listings.pair_rows, rows, read)
 
@@ -90,9 +87,9 @@ def choose_rows(doubted: list[Line], lines: list[Line], look: Look) -> dict[Line
             if len(rows) == 1 and lines[at].is_read:
                 rows[0].expected = lines[at].voted().text
 
-    def risk(at: int) -> tuple[bool, int, int]:
+    def risk(at: int) -> tuple[bool, int]:
         line = lines[at]
-        return line.has_tripped or line.cutout.is_odd or line.cutout.may_be_dirt, at % look.stride, at
+        return line.has_tripped or line.cutout.is_odd or line.cutout.may_be_dirt, at
 
     return {lines[at]: chosen[at] for at in sorted(chosen, key=risk)}
 

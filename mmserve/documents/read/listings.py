@@ -29,14 +29,17 @@ MIN_TILES, MAX_TILES = 2, 4
 BLUR_PIXELS = 0.8
 MIN_WIDENING, MAX_WIDENING = 0.75, 1.5  # of the type's own shape; a line that would be narrower is broken
 ROW = re.compile(r"[^\n]*\S[^\n]*")
-# The reply has ended, or has gone astray: markup, blank lines, an endless line, or the same line again and again.
-END = re.compile(
-    r"</code>|</?doctag>|<loc_|\s{40}|\n{6}|^[^\n]{120}|^([^\n]*\S[^\n]*\n)\s*(?:\1\s*){3}", re.MULTILINE
-)
+# The reply has ended, or has gone astray: markup, blank lines, or the same line again and again.
+END = re.compile(r"</code>|</?doctag>|<loc_|\s{40}|\n{6}|^([^\n]*\S[^\n]*\n)\s*(?:\1\s*){3}", re.MULTILINE)
 SPARE_ROWS = 1
+MAX_ROW_CHARACTERS = 120
+MIN_PROSE_WORDS = 7  # in a row
+MIN_PROSE_WIDTH = 36  # in glyph heights
+MIN_WORD_FIT = 0.8  # the correlation of its words' lengths with their widths
 # The costs of pairing a reply's rows with the sheet's, beside the logarithm of their lengths' ratio.
 SKIP_COST = 0.4
 MAX_MISFIT = 0.5
+MAX_SURE_MISFIT = 0.2
 SLACK = 3  # characters, added to both lengths so that a short row is judged less strictly
 MIN_LIKENESS = 0.8  # of the pixels of two rows that say the same
 
@@ -63,7 +66,12 @@ class Row:
     image: Image.Image
     width: int  # in the cutout's pixels
     num_glyphs: int
+    word_widths: list[int]
     expected: str = ""  # what an earlier look has read
+
+    @property
+    def is_prose(self) -> bool:
+        return len(self.word_widths) >= MIN_PROSE_WORDS and self.width > MIN_PROSE_WIDTH * GLYPH_PIXELS
 
 
 class Found(NamedTuple):
@@ -88,7 +96,8 @@ def set_rows(line: Cutout, setting: Setting, scale: float) -> list[Row]:
     for left, right in pairwise([0, *sorted(breaks), width]):
         size = min(max(round((right - left) * scale), 1), setting.room), 2 * setting.glyph_pixels
         image = line.image.resize(size, Image.Resampling.LANCZOS, (left, 0, right, line.image.height))
-        rows.append(Row(line, image, right - left, sum(left <= x < right for x in line.glyphs)))
+        word_widths = np.diff([left, *(x for x in line.spaces if left < x < right), right]).tolist()
+        rows.append(Row(line, image, right - left, sum(left <= x < right for x in line.glyphs), word_widths))
     return rows
 
 
@@ -110,16 +119,39 @@ def set_sheet(rows: list[Row], setting: Setting) -> Image.Image:
     return sheet.filter(ImageFilter.GaussianBlur(BLUR_PIXELS)).convert("RGB")
 
 
-def end_of_listing(text: str, *, num_rows: int) -> int | None:
+def end_of_listing(text: str, *, rows: list[Row]) -> int | None:
     """The model tends to start again after the last row."""
-    ends = [row.start() for row in ROW.finditer(text)][num_rows + SPARE_ROWS :][:1]
+    written = list(ROW.finditer(text))
+    ends = [row.start() for row in written[len(rows) + SPARE_ROWS :][:1]]
     if end := END.search(text):
         ends.append(end.end(1) if end[1] else end.start())
+    if not any(row.is_prose for row in rows):
+        ends += [row.start() for row in written if len(row[0]) > MAX_ROW_CHARACTERS]
+    elif len(text) > (
+        limit := sum(row.width for row in rows) // (GLYPH_PIXELS // 2) + MAX_ROW_CHARACTERS // 4
+    ):
+        ends.append(limit)
     return min(ends, default=None)
 
 
-def read_listing(text: str) -> list[Block]:
-    return [Block("text", None, " ".join(row.split())) for row in ROW.findall(text)]
+def is_spelt_by(row: Row, words: list[str]) -> bool:
+    lengths = [len(word) for word in words]
+    if len(lengths) != len(row.word_widths) or len(set(lengths)) < 2 or len(set(row.word_widths)) < 2:
+        return len(lengths) == len(row.word_widths)
+    return bool(np.corrcoef(lengths, row.word_widths)[0, 1] >= MIN_WORD_FIT)
+
+
+def read_listing(text: str, rows: list[Row]) -> list[Block]:
+    """The model runs rows of prose together. They are parted again, for as long as the words fit their ink."""
+    read: list[list[str]] = []
+    for words in map(str.split, ROW.findall(text)):
+        rest = rows[len(read) :]
+        if rest and rest[0].is_prose and len(rest[0].word_widths) < len(words) - 1:
+            while rest and is_spelt_by(rest[0], words[: (count := len(rest[0].word_widths))]):
+                read.append(words[:count])
+                words, rest = words[count:], rest[1:]
+        read += [words] * bool(words)
+    return [Block("text", None, " ".join(words)) for words in read]
 
 
 def misfits(rows: list[Row], read: list[Block]) -> NDArray[np.float64]:
@@ -166,6 +198,8 @@ def pair_rows(rows: list[Row], read: list[Block]) -> dict[Row, Found]:
         row, block = rows[index], read[at]
         # Where the model has lost its place, it says a row again for another one.
         is_echo = not look_alike(first_rows.setdefault(block.text, row), row)
+        # All rows of prose have much the same length, so only their words tell them apart.
+        is_other = row.is_prose and not is_spelt_by(row, block.text.split())
         if misfit[index, at] <= MAX_MISFIT and not is_echo:
-            found[row] = Found(block, float(misfit[index, at]))
+            found[row] = Found(block, float(misfit[index, at]) + MAX_SURE_MISFIT * is_other)
     return found

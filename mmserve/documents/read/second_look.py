@@ -15,7 +15,8 @@ from mmserve.documents.verify.audit import MIN_CONFIDENCE, MIN_LOST_WORDS, Audit
 from mmserve.documents.verify.order import insert_blocks
 from mmserve.documents.verify.votes import mean_confidence, vote
 
-LOOKS = Look(WIDE_LARGE, stride=3, max_rows=14), Look(WIDE, stride=2, max_rows=3)
+LOOKS_AT_LOST = Look(WIDE, max_rows=3), Look(WIDE_LARGE, max_rows=1)
+MAX_LOST_LINES = 24  # that get those looks, which are dear
 MIN_COVERED = 0.5  # of the box of unread print, which has paper around it
 MIN_NEW_CONFIDENCE = 0.7  # the mean of text that only a second look has read
 
@@ -52,9 +53,9 @@ def with_lost_lines(block: Block, passage: Passage, lines: list[Line]) -> tuple[
             abs(has - passage.num_words) < passage.num_words - had
             and mean_confidence(again) >= MIN_NEW_CONFIDENCE
         ):
-            voted = vote(again, [block])
-            mended = replace(block, text=voted.text, confidences=voted.confidences, source=Source.REREAD)
-            return mended, [Finding(Kind.READ_AGAIN, block.box)]
+            mended = replace(block, text=again.text, confidences=again.confidences, source=Source.REREAD)
+            unfit = [Finding(Kind.UNREAD_PRINT, line.cutout.box) for line in read if not line.is_read]
+            return mended, [Finding(Kind.READ_AGAIN, block.box), *unfit]
     return block, [Finding(Kind.UNREAD_PRINT, block.box)]
 
 
@@ -79,7 +80,12 @@ async def look_again(reading: Reading, audit: Audit, client: PageClient | None) 
             if passage.is_short or at in passage.doubted
         ]
         every = [line for _, lines in passages for line in lines]
-        await read_lines(wanted + strays, every + strays, client, LOOKS)
+        await read_lines(wanted + strays, every + strays, client, [Look(WIDE_LARGE)])
+        needed = [line for passage, lines in passages if passage.is_short for line in lines]
+        for look in LOOKS_AT_LOST:
+            lost = [line for line in needed if not (line.is_read or line.cutout.may_be_dirt)]
+            if len(lost) <= MAX_LOST_LINES:
+                await read_lines(lost, every, client, [look])
     blocks = list(audit.blocks)
     for passage, lines in passages:
         if passage.is_short:

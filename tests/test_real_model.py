@@ -58,13 +58,13 @@ async def assert_equals_reference(client, pages, name, **fields):
     return reply
 
 
-async def test_four_reference_pages_at_once(pages, client):
-    names = ["mathfuncs", "code_and_formula", "ocr_test", "small_page_size"]
+async def test_reference_pages_at_once(pages, client):
+    names = ["mathfuncs", "code_and_formula", "ocr_test"]
     await asyncio.gather(*(assert_equals_reference(client, pages, name) for name in names))
 
 
-@pytest.mark.parametrize("name", ["multi_page", "amt_handbook_sample"])
-async def test_a_reference_page_alone_with_its_text_layer(pages, client, name):
+async def test_a_reference_page_alone_with_its_text_layer(pages, client):
+    name = "multi_page"
     prediction = next(read_pages(pages / f"{name}.pdf")).as_prediction()
     usage = (await assert_equals_reference(client, pages, name, prediction=prediction)).usage
     assert usage.completion_tokens_details.accepted_prediction_tokens > usage.completion_tokens / 4

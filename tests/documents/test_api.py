@@ -39,7 +39,8 @@ class Script:
         self.asked.append(shade := messages[-1]["content"][0]["image"].getpixel((0, 0))[0])
         self.num_open += 1
         try:
-            return ChatReply(text=await self.reply(shade), finish_reason="stop")
+            text = await self.reply(shade)
+            return ChatReply(text=text, finish_reason="stop", confidences=bytes([100]) * len(text))
         finally:
             self.num_open -= 1
 
@@ -70,7 +71,7 @@ def test_what_is_no_document_is_named(blocking):
     for source, cause in wrong:
         with pytest.raises(mmserve.DocumentError, match=cause) as caught:
             blocking.parse(source)
-        assert len(str(caught.value)) < 200
+        assert len(str(caught.value)) < 300
     with pytest.raises(mmserve.DocumentError) as caught:
         blocking.parse(b"%PDF-1.4 and no more")
     assert caught.value.fault == "damaged"

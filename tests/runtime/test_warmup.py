@@ -24,7 +24,7 @@ class Recording(PortableBackend):
     broken = None
 
     def capture(self, run, attends):
-        is_forward = run.func.__name__ not in ("constrain", "sample", "score")
+        is_forward = run.func.__name__ not in ("constrain", "sample", "rank")
         self.num_captures += is_forward
         is_broken = is_forward and self.num_captures == self.broken
         return lambda kv_lengths: None if is_broken else run()

@@ -59,7 +59,7 @@ class OutputFolder:
         """A kind that an earlier run wrote is kept up to date, so that the files never disagree."""
         before = self._store.written(job.name)
         kept = before.kinds(job.name).difference(job.outputs.kinds)
-        changes = {kind: True for kind in kept if self._exists(job.name + SUFFIXES[kind])}
+        changes: dict[str, Any] = {kind: True for kind in kept if self._exists(job.name + SUFFIXES[kind])}
         sized = job.outputs
         if "chunks" in changes:
             sized = replace(

@@ -8,6 +8,7 @@ import unicodedata
 from collections.abc import Collection, Iterator
 from contextlib import closing, contextmanager, suppress
 from pathlib import Path
+from typing import Any
 
 import msgspec
 
@@ -225,9 +226,8 @@ class Store:
     def _input(self, name: str, path: bytes, digest: str, listing: str | None, is_reported: int) -> Input:
         try:
             file = self._absolute(path)
-            [root, place, home], rest = (
-                json.loads(listing) if listing else ([file.parent, file.name, None], {})
-            )
+            fields: Any = json.loads(listing) if listing else ([file.parent, file.name, None], {})
+            [root, place, home], rest = fields
             return Input(
                 name=name,
                 file=file,

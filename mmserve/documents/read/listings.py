@@ -169,7 +169,7 @@ def misfits(rows: list[Row], read: list[Block]) -> NDArray[np.float64]:
 
 def look_alike(one: Row, other: Row) -> bool:
     size = max(one.image.width // 4, 2), 8
-    shapes = [np.ravel(row.image.resize(size, Image.Resampling.BOX)) for row in (one, other)]
+    shapes = [np.asarray(row.image.resize(size, Image.Resampling.BOX)).ravel() for row in (one, other)]
     return one is other or bool(np.corrcoef(shapes)[0, 1] >= MIN_LIKENESS)
 
 

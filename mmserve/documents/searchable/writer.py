@@ -3,7 +3,7 @@
 import asyncio
 import pickle
 import tempfile
-from collections.abc import AsyncIterator, Callable, Iterator
+from collections.abc import AsyncIterator, Callable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
 from itertools import islice
@@ -132,7 +132,7 @@ class SearchablePdf:
             await asyncio.to_thread(album.add, picture)
         await asyncio.to_thread(album.finish)
 
-    async def _in_children(self, calls: dict[int, Callable[..., T]]) -> AsyncIterator[tuple[int, T]]:
+    async def _in_children(self, calls: Mapping[int, Callable[..., T]]) -> AsyncIterator[tuple[int, T]]:
         """By page, in order, with no more results held than there are cores."""
 
         async def run(number: int) -> tuple[int, T]:

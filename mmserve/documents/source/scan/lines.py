@@ -52,7 +52,7 @@ class Phrase:
 
     def distances(self, centres: NDArray[np.float64]) -> NDArray[np.float64]:
         """Of points above or below its middle. centres: [2, points]."""
-        return np.abs(centres[1] - self.middle - self.slope * centres[0])
+        return np.asarray(np.abs(centres[1] - self.middle - self.slope * centres[0]))
 
     @property
     def centre(self) -> tuple[float, float]:

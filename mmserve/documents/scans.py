@@ -1,10 +1,12 @@
 """A scan's way through the model: set level and trimmed, read as a slip or a page, and looked at again."""
 
 import asyncio
+import logging
 import math
 from collections.abc import Awaitable, Callable
 from dataclasses import replace
 from functools import partial
+from typing import TypeVar
 
 from mmserve.documents.boxes import WHOLE_PAGE, Box
 from mmserve.documents.findings import Status
@@ -20,15 +22,20 @@ from mmserve.documents.source.pooled import Document, run_apart
 from mmserve.documents.source.scan.survey import Survey, survey_scan
 from mmserve.documents.source.scan.tilt import levelled
 from mmserve.documents.source.views import crop_page
+from mmserve.documents.verify.amounts import pair_amounts
 from mmserve.documents.verify.audit import audit_scan
 from mmserve.documents.verify.evidence import BODY
 from mmserve.documents.verify.legibility import MIN_GLYPH_PIXELS, judge_legibility
+from mmserve.errors import DocumentError
+
+logger = logging.getLogger(__name__)
 
 # A model learnt from whole pages, so margins go only if the print takes under this share of the page's long side.
 MAX_TRIMMED_SIDE = 0.7
 GLYPH_PIXELS = 18  # as on an ordinary page of four tiles' height
 TILES_ALONG = 3, 4  # on a page of fewer, the model invents
 
+T = TypeVar("T")
 ReadPage = Callable[[Page, PageClient], Awaitable[Reading]]
 
 
@@ -84,25 +91,46 @@ async def read_as_page(
     return reading
 
 
+async def optional(document: Document, call: Callable[[], T]) -> T | None:
+    """A page whose ink is too much for a child can still be read."""
+    try:
+        return await run_apart(document, call)
+    except DocumentError as error:
+        logger.warning("a scan's lines were not checked: %s", error)
+        return None
+
+
+async def check_lines(
+    reading: Reading, page: Page, document: Document, client: PageClient | None, markup: Markup
+) -> None:
+    if markup.has_own_layout:
+        # Each of its blocks is a reply of its own, too short to skip a line in.
+        reading.blocks = (
+            await optional(document, partial(pair_amounts, page.image, reading.blocks)) or reading.blocks
+        )
+    elif audit := await optional(document, partial(audit_scan, page.image, reading.blocks)):
+        await look_again(reading, audit, client)
+
+
 async def read_scan(
     page: Page, document: Document, client: PageClient, markup: Markup, read: ReadPage
 ) -> Reading:
-    survey = await run_apart(document, partial(survey_scan, page.image))
+    # Only a DocTags model is known to read listings, and only on the tiles that they are set for.
+    reads_listings = markup.has_tiles and "mm_processor_kwargs" not in client.overrides
+    survey = (
+        await optional(document, partial(survey_scan, page.image, finds_slips=reads_listings)) or Survey()
+    )
     if survey.tilt:
         page = await asyncio.to_thread(level_page, page, survey)
         client = replace(client, view=(*client.view, f"{survey.tilt.degrees} degrees"))
-    # Only a DocTags model is known to read listings, and only on the tiles that they are set for.
-    reads_listings = markup.has_tiles and "mm_processor_kwargs" not in client.overrides
-    slips, looks = (replace(client) if reads_listings else None for _ in range(2))
-    reading = await read_slip(survey, slips) if slips and survey.slip else None
+    slip_client, look_client = replace(client), replace(client)  # each with an attempt of its own
+    reading = await read_slip(survey, slip_client) if survey.slip else None
     if not reading:
         reading = await read_as_page(page, survey, client, markup, read)
-        is_legible = not judge_legibility(survey, reading.blocks)
-        if survey.glyph_pixels >= MIN_GLYPH_PIXELS and is_legible and reading.status is not Status.FAILED:
-            audit = await run_apart(document, partial(audit_scan, page.image, reading.blocks))
-            await look_again(reading, audit, looks)
-    if slips and looks:
-        reading.raw = slips.attempt.raw + reading.raw + looks.attempt.raw
+        is_legible = survey.glyph_pixels >= MIN_GLYPH_PIXELS and not judge_legibility(survey, reading.blocks)
+        if is_legible and reading.status is not Status.FAILED:
+            await check_lines(reading, page, document, look_client if reads_listings else None, markup)
+    reading.raw = slip_client.attempt.raw + reading.raw + look_client.attempt.raw
     if reading.status is not Status.FAILED:
         reading.findings += judge_legibility(survey, reading.blocks)
     if survey.tilt:

@@ -5,15 +5,18 @@ import random
 import subprocess
 from pathlib import Path
 
+import numpy as np
 import pytest
 from PIL import Image, ImageOps
 
+from mmserve.documents import scans
 from mmserve.documents.boxes import Box, enclosing
 from mmserve.documents.confidence import WORD
 from mmserve.documents.model import Block, WordConfidence
 from mmserve.documents.source.scan.lines import find_lines
 from mmserve.documents.source.scan.survey import survey_scan
 from mmserve.documents.verify.votes import vote
+from mmserve.errors import BadDocument
 from tests.support.scans import PROSE, RECEIPT, draw_lines, draw_prose, draw_receipt, draw_scrawl, flat
 from tests.support.scripted import element
 from tests.support.servers import MMSERVE
@@ -189,6 +192,23 @@ def test_a_page_of_doubts_is_flagged_with_its_cause(replay, model, options, kind
 def test_handwriting_that_is_taken_for_a_picture_is_flagged(replay):
     outcome = replay(saved(draw_scrawl()), f"<doctag>{element('picture', '', (0, 0, 500, 500))}</doctag>")
     assert outcome.status == 3 and "handwriting" in kinds(outcome)
+
+
+@pytest.mark.parametrize("dot", [1, 5])
+def test_noise_has_no_lines(dot):
+    dots = np.random.default_rng(0).random((1500 // dot, 1500 // dot)) > 0.15
+    survey = survey_scan(Image.fromarray(dots).convert("RGB").resize((1500, 1500), Image.Resampling.NEAREST))
+    assert not (survey.slip or survey.tilt or survey.is_handwritten)
+
+
+def test_a_page_is_read_though_its_survey_fails(replay, monkeypatch):
+    async def fail(document, call):
+        raise BadDocument("it took too long")
+
+    monkeypatch.setattr(scans, "run_apart", fail)
+    image, boxes = draw_prose()
+    outcome = replay(saved(image), page((" ".join(PROSE), boxes)))
+    assert (outcome.status, texts(outcome)) == (0, [" ".join(PROSE)])
 
 
 def rated(text, confidence):

@@ -7,6 +7,7 @@ from contextlib import suppress
 from dataclasses import replace
 from enum import Enum, auto
 from pathlib import PurePosixPath
+from typing import Any
 
 import msgspec
 

@@ -21,6 +21,7 @@ MIN_DOT_WIDTH = 0.14
 MAX_DASH = 1.6
 MAX_STRAY = 3  # from the sides of the other print
 MAX_SLENDERNESS = 7  # a mark's height over its width
+MAX_PHRASES = 3000  # more are a texture
 MIN_SLOPED_GLYPHS = 12
 MIN_SOLID_GLYPHS = 3  # fewer may be dirt
 # A glyph's core is a thin band through its middle. Those of a phrase touch, and those of two lines do not.
@@ -241,6 +242,8 @@ def lines_of(marks: Marks, box: Box = WHOLE_PAGE, *, outside: Sequence[Box] = ()
     is_small &= marks.widths <= MAX_DASH * marks.glyph_height
     is_small &= marks.areas >= MIN_DOT_AREA * marks.glyph_height**2
     phrases = find_phrases(marks, np.flatnonzero(is_inside & is_glyph(marks)))
+    if len(phrases) > MAX_PHRASES:
+        return []
     rows = gather_rows([phrase for phrase in phrases if not is_at_edge(marks, phrase)], marks.glyph_height)
     rows = without_dirt([join_near(row) for row in rows], marks.glyph_height)
     if not rows:

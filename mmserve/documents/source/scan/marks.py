@@ -17,6 +17,7 @@ MIN_DARKNESS = 24  # of 255; grain and show-through stay under it
 NEAR_SHARE = 0.45
 FAINTEST_SHARE = 0.3  # of the page's usual ink
 MIN_GLYPH_PIXELS = 4
+MAX_MARKS = 100_000  # more are noise or a halftone, in which no line is looked for
 # In glyph heights.
 MIN_RULE_LENGTH = 4
 MAX_RULE_THICKNESS = 0.35
@@ -69,6 +70,8 @@ def split_point(values: NDArray[np.floating] | NDArray[np.uint8]) -> float:
 
 def label(ink: Mask) -> tuple[NDArray[np.int32], Edges, NDArray[np.int64]]:
     labels, count = scipy.ndimage.label(ink, EIGHT_WAYS)
+    if count > MAX_MARKS:
+        return label(np.zeros_like(ink))
     edges = [(x.start, y.start, x.stop, y.stop) for y, x in scipy.ndimage.find_objects(labels)]
     return labels, np.array(edges, np.int64).reshape(-1, 4), np.bincount(labels[ink], minlength=count + 1)[1:]
 

@@ -11,6 +11,7 @@ from mmserve.documents.source.scan.lines import MAX_GLYPH, MIN_SOLID_GLYPHS, Ink
 from mmserve.documents.source.scan.marks import MIN_DARKNESS, Marks, find_marks
 from mmserve.documents.source.scan.tilt import Tilt, find_tilt, levelled
 
+ENOUGH_PIXELS = 800  # on the short side
 MIN_GLYPHS = 40  # fewer say nothing of a page
 # In glyph heights.
 MARGIN = 4
@@ -102,8 +103,10 @@ def solid_lines(lines: list[InkLine]) -> list[InkLine]:
     return [line for line in lines if any(len(each.marks) >= MIN_SOLID_GLYPHS for each in line.phrases)]
 
 
-def survey_scan(image: Image.Image) -> Survey:
-    marks = find_marks(image)
+def survey_scan(image: Image.Image, *, finds_slips: bool = True) -> Survey:
+    """Only a slip's cutouts need all the pixels."""
+    factor = 1 if finds_slips else max(min(image.size) // ENOUGH_PIXELS, 1)
+    marks = find_marks(image.reduce(factor))
     lines = lines_of(marks)
     solid = solid_lines(lines)
     num_glyphs = sum(len(phrase.marks) for line in solid for phrase in line.phrases)
@@ -116,7 +119,7 @@ def survey_scan(image: Image.Image) -> Survey:
     if degrees := find_tilt(marks):
         survey.level = levelled(image, degrees)
         survey.tilt = Tilt(degrees=degrees, given_size=image.size, level_size=survey.level.size)
-        marks = find_marks(survey.level)
+        marks = find_marks(survey.level.reduce(factor))
         lines = lines_of(marks)
         if not (solid := solid_lines(lines)):
             return Survey()
@@ -125,9 +128,11 @@ def survey_scan(image: Image.Image) -> Survey:
     margin = MARGIN * marks.glyph_height
     content = enclosing([*(line.box for line in lines), *(box for box, _ in large)])
     survey.printed = content.padded(margin / width, margin / height)
-    survey.glyph_pixels = min(float(np.percentile([line.height for line in solid], 20)), marks.glyph_height)
+    survey.glyph_pixels = factor * min(
+        float(np.percentile([line.height for line in solid], 20)), marks.glyph_height
+    )
     survey.pictures = [box for box, fill in large if fill >= MIN_PICTURE_FILL]
-    if is_slip(marks, solid):
+    if finds_slips and is_slip(marks, solid):
         in_pictures = [
             line for line in lines if any(box.holds_centre_of(line.box) for box in survey.pictures)
         ]

@@ -146,6 +146,12 @@ def test_a_loss_that_cannot_be_read_again_is_flagged(replay, again):
     assert (outcome.status, kinds(outcome)) == (3, ["unread_print"])
 
 
+def test_a_box_that_is_a_line_off_is_no_loss(replay, model):
+    image, boxes = draw_prose()
+    outcome = replay(saved(image), page((" ".join(PROSE[:3]), boxes[:4]), (" ".join(PROSE[3:]), boxes[4:])))
+    assert (len(model.asked), kinds(outcome)) == (1, [])
+
+
 def test_a_clean_page_is_read_once(replay, model):
     image, boxes = draw_prose()
     outcome = replay(saved(image), page((" ".join(PROSE), boxes)))

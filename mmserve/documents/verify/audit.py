@@ -112,24 +112,34 @@ def is_alone(box: Box, blocks: list[Block]) -> bool:
     return sum(block.box.shared_area(box) for block in blocks if block.box) < 1.1 * box.area
 
 
+def counted_lines(marks: Marks, block: Block, blocks: list[Block]) -> list[InkLine]:
+    # A listing has no maths, and a formula's ink cannot be counted in words.
+    if block.type not in PROSE_TYPES or "$" in block.text or not (block.box and is_alone(block.box, blocks)):
+        return []
+    return lines_of(marks, block.box.padded(SLACK, 0))
+
+
+def shortfall(marks: Marks, lines: list[InkLine], text: str) -> int:
+    """In words, if it is as much as a line. Below 0 if the text has more than its ink."""
+    expected = count_ink(marks, lines, text)
+    missing = expected - num_words(text)
+    needed = max(MIN_LOST_SHARE * expected / len(lines), MISCOUNT * expected, MIN_LOST_WORDS)
+    return missing if abs(missing) >= needed else 0
+
+
 def audit_scan(image: Image, blocks: list[Block]) -> Audit:
     blocks = pair_amounts(image, blocks)
     marks = find_marks(image)
+    counted = {at: lines for at, block in enumerate(blocks) if (lines := counted_lines(marks, block, blocks))}
+    shortfalls = {at: shortfall(marks, lines, blocks[at].text) for at, lines in counted.items()}
+    # Where the boxes are off, the words that one block seems to lack are in another.
+    has_loss = 2 * sum(shortfalls.values()) > sum(count for count in shortfalls.values() if count > 0)
     passages = []
     room = MAX_DOUBTED_LINES
-    for index, block in enumerate(blocks):
-        # A listing has no maths, and a formula's ink cannot be counted in words.
-        if (
-            block.type not in PROSE_TYPES
-            or "$" in block.text
-            or not (block.box and is_alone(block.box, blocks))
-        ):
-            continue
-        if not (lines := lines_of(marks, block.box.padded(SLACK, 0))):
-            continue
+    for index, lines in counted.items():
+        block = blocks[index]
         expected = count_ink(marks, lines, block.text)
-        needed = max(MIN_LOST_SHARE * expected / len(lines), MISCOUNT * expected, MIN_LOST_WORDS)
-        is_short = len(lines) > 1 and expected - num_words(block.text) >= needed
+        is_short = has_loss and len(lines) > 1 and shortfalls[index] > 0
         doubted = {} if is_short or room <= 0 else doubted_lines(image, block, lines)
         room -= len(doubted)
         if is_short or doubted:

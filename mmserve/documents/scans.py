@@ -22,7 +22,7 @@ from mmserve.documents.source.pooled import Document, run_apart
 from mmserve.documents.source.scan.survey import Survey, survey_scan
 from mmserve.documents.source.scan.tilt import levelled
 from mmserve.documents.source.views import crop_page
-from mmserve.documents.verify.amounts import pair_amounts
+from mmserve.documents.verify.amounts import may_have_pairs, pair_amounts
 from mmserve.documents.verify.audit import audit_scan
 from mmserve.documents.verify.evidence import BODY
 from mmserve.documents.verify.legibility import MIN_GLYPH_PIXELS, judge_legibility
@@ -103,13 +103,14 @@ async def optional(document: Document, call: Callable[[], T]) -> T | None:
 async def check_lines(
     reading: Reading, page: Page, document: Document, client: PageClient | None, markup: Markup
 ) -> None:
-    if markup.has_own_layout:
-        # Each of its blocks is a reply of its own, too short to skip a line in.
+    # A model with a layout step gives each block a reply of its own, too short to skip a line in.
+    if not markup.has_own_layout:
+        if audit := await optional(document, partial(audit_scan, page.image, reading.blocks)):
+            await look_again(reading, audit, client)
+    elif await asyncio.to_thread(may_have_pairs, reading.blocks):
         reading.blocks = (
             await optional(document, partial(pair_amounts, page.image, reading.blocks)) or reading.blocks
         )
-    elif audit := await optional(document, partial(audit_scan, page.image, reading.blocks)):
-        await look_again(reading, audit, client)
 
 
 async def read_scan(

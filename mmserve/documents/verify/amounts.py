@@ -42,12 +42,21 @@ def nearest_left(block: Block, others: list[Block]) -> Block | None:
     return max(level, key=lambda other: other.box.right if other.box else 0, default=None)
 
 
+def labels_beside(values: Block, blocks: list[Block]) -> list[Block]:
+    if values.type not in LINE_TYPES or not values.text.strip():
+        return []
+    beside = [block for block in blocks if is_left_of(block, values)]
+    is_pair = is_amounts(values.text) or any(each.text.endswith(COLONS) for each in beside)
+    return beside if is_pair else []
+
+
+def may_have_pairs(blocks: list[Block]) -> bool:
+    return any(labels_beside(block, blocks) for block in blocks)
+
+
 def paired(image: Image, values: Block, blocks: list[Block]) -> list[Block] | None:
     """The blocks with each line of `values` behind its label; None unless every one has a label."""
-    beside = [block for block in blocks if is_left_of(block, values)]
-    if not (
-        beside and (is_amounts(values.text) or any(colon in each.text for each in beside for colon in COLONS))
-    ):
+    if not (beside := labels_beside(values, blocks)):
         return None
     lines = {
         id(block): split_lines(image, block) if block.type in LINE_TYPES else [block] for block in beside

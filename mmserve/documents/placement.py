@@ -15,14 +15,14 @@ from PIL.Image import Image, Transpose, fromarray
 
 from mmserve.documents.alignment import Span, Track, align
 from mmserve.documents.boxes import WHOLE_PAGE, Box
+from mmserve.documents.confidence import WORD
 from mmserve.documents.model import Block, Cell, num_columns, table_rows, table_text
 from mmserve.documents.source.scan.lines import lines_of
 from mmserve.documents.source.scan.marks import find_marks
 from mmserve.documents.source.scan.tilt import Tilt, find_tilt, levelled
 from mmserve.documents.source.views import crop_image
-from mmserve.documents.text import CJK, IS_CJK
+from mmserve.documents.text import IS_CJK
 
-WORD = re.compile(rf"[{CJK}]|[^\s{CJK}]+")
 # In shares of the page. A model's box is a little off, and a glyph that it cuts must be seen whole.
 SLACK = 0.003
 MARGIN = 0.015

@@ -6,8 +6,9 @@ import pytest
 from PIL import Image, ImageOps
 
 from mmserve.documents.boxes import Box, enclosing
+from mmserve.documents.confidence import WORD
 from mmserve.documents.model import Block, Cell, table_text
-from mmserve.documents.placement import WORD, place_words
+from mmserve.documents.placement import place_words
 from mmserve.documents.source.document import read_pages
 from mmserve.documents.source.scan.tilt import Tilt
 from tests.documents.pdfs import PROSE, Text, write_pdf

@@ -13,7 +13,8 @@ from mmserve.documents import scans
 from mmserve.documents.boxes import Box, enclosing
 from mmserve.documents.confidence import WORD
 from mmserve.documents.model import Block, WordConfidence
-from mmserve.documents.source.scan.lines import find_lines
+from mmserve.documents.source.scan.lines import lines_of
+from mmserve.documents.source.scan.marks import find_marks
 from mmserve.documents.source.scan.survey import survey_scan
 from mmserve.documents.verify.votes import vote
 from mmserve.errors import BadDocument
@@ -61,7 +62,7 @@ def kinds(outcome):
 @pytest.mark.parametrize("ink", [0, 170])
 def test_lines_and_words_are_found_where_they_were_drawn(type_size, ink):
     image, boxes = draw_prose(type_size=type_size, ink=ink)
-    lines = find_lines(image)
+    lines = lines_of(find_marks(image))
     assert [len(line.words) for line in lines] == [len(line.split()) for line in PROSE]
     assert [line.box for line in lines] == [pytest.approx(box, abs=0.004) for box in boxes]
 
@@ -73,7 +74,7 @@ def test_rules_dust_and_the_sheets_edge_are_no_lines():
     rng = random.Random(0)
     for _ in range(30):
         image.putpixel((rng.randrange(520), rng.randrange(620)), (0, 0, 0))
-    assert len(find_lines(image)) == len(RECEIPT)
+    assert len(lines_of(find_marks(image))) == len(RECEIPT)
 
 
 def test_a_receipt_takes_three_tiles_and_keeps_each_label_with_its_amount(replay, model):

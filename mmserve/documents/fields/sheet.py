@@ -9,6 +9,7 @@ from msgspec.structs import replace
 from PIL.Image import Image
 
 from mmserve.documents.boxes import Box, enclosing
+from mmserve.documents.confidence import WORD
 from mmserve.documents.fields.phrases import Phrase, Word
 from mmserve.documents.model import (
     Block,
@@ -18,7 +19,7 @@ from mmserve.documents.model import (
     num_columns,
     table_rows,
 )
-from mmserve.documents.placement import WORD, place_words
+from mmserve.documents.placement import place_words
 from mmserve.documents.text import fold
 
 MIN_GAP = 1.2  # between two phrases of a file's words, in widths of a character

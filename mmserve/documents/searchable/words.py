@@ -13,8 +13,9 @@ import numpy as np
 from PIL.Image import Image
 
 from mmserve.documents.boxes import Box
+from mmserve.documents.confidence import WORD
 from mmserve.documents.model import Block, Reading
-from mmserve.documents.placement import WORD, PlacedWord, place_words
+from mmserve.documents.placement import PlacedWord, place_words
 from mmserve.documents.searchable.layer import Layer, LayerWord, Line, as_level, make_layer
 from mmserve.documents.source.document import FileDocument, PageSource
 from mmserve.documents.source.glyphs import read_glyphs

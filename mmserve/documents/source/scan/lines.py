@@ -7,10 +7,9 @@ from itertools import pairwise
 import numpy as np
 import scipy  # which loads ndimage only when it is used
 from numpy.typing import NDArray
-from PIL.Image import Image
 
 from mmserve.documents.boxes import WHOLE_PAGE, Box, enclosing
-from mmserve.documents.source.scan.marks import Marks, find_marks, split_point
+from mmserve.documents.source.scan.marks import Marks, split_point
 
 # In the page's glyph heights. A lower mark is a dot, a dash or a piece, and a higher one is a drawing.
 MIN_GLYPH = 0.5
@@ -258,8 +257,3 @@ def lines_of(marks: Marks, box: Box = WHOLE_PAGE, *, outside: Sequence[Box] = ()
     is_space = gaps > split_point(gaps)
     space = float(np.clip((gaps[is_space].mean() + gaps[~is_space].mean()) / 2, *SPACE_RANGE))
     return [make_line(marks, row, space) for row in rows]
-
-
-def find_lines(image: Image) -> list[InkLine]:
-    """The image must be upright and level."""
-    return lines_of(find_marks(image))
